@@ -1,0 +1,1 @@
+"""From kernel ids to owners, and the ledger that sums, bounds and expires their counts."""

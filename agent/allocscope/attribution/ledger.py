@@ -1,0 +1,261 @@
+"""Sums what the signals charge, at the owner, job and node levels; bounds and expires the series."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from allocscope.attribution.owner import Job, Owner
+from allocscope.exporter.labels import label_text
+from allocscope.exporter.metrics import DROPPED, OWNER_LABELS, Metric
+
+OWNER_LINGER_SECONDS = 300
+JOB_LINGER_SECONDS = 3600
+MAX_OWNER_SERIES = 100_000
+MAX_JOB_SERIES = 50_000
+MAX_PLAIN_SERIES = 20_000
+
+# Rendered labels to value. Plain dicts of integers keep a series near 100 bytes and let C code render them.
+Series = dict[bytes, int]
+
+
+class Sums:
+    """One owned metric at its three levels."""
+
+    __slots__ = ("job", "metric", "node", "owner")
+
+    def __init__(self, metric: Metric) -> None:
+        self.metric = metric
+        self.owner: Series = {}
+        self.job: Series = {}
+        self.node: Series = {}
+
+
+class JobAccount:
+    __slots__ = ("cells", "labels", "last_active")
+
+    def __init__(self, job: Job, now: float) -> None:
+        self.labels = label_text(Job._fields, job)
+        self.cells: list[tuple[Series, bytes]] = []
+        self.last_active = now
+
+
+class Cell:
+    """One owner's series of one metric, with the keys of the job and node series that it adds to."""
+
+    __slots__ = ("account", "detail", "job_key", "node_key", "owner_key", "sums", "unplaced")
+
+    def __init__(self, account: "Account", sums: Sums, detail: bytes, node_key: bytes) -> None:
+        self.account = account
+        self.sums = sums
+        self.detail = detail
+        self.node_key = node_key
+        self.owner_key: bytes | None = None
+        self.job_key: bytes | None = None
+        self.unplaced = 0
+
+    def add(self, amount: int) -> None:
+        sums = self.sums
+        sums.node[self.node_key] += amount
+        if self.owner_key:
+            sums.owner[self.owner_key] += amount
+        if self.job_key:
+            sums.job[self.job_key] += amount
+        else:
+            self.unplaced += amount
+
+
+class Account:
+    """An owner's cells. It stays while something holds it, and for a while after its last use."""
+
+    __slots__ = ("cells", "holders", "job", "labels", "last_active", "owner")
+
+    def __init__(self, owner: Owner, *, listed: bool) -> None:
+        self.owner = owner
+        self.labels = label_text(OWNER_LABELS, owner) if listed else None
+        self.cells: list[Cell] = []
+        self.job: JobAccount | None = None
+        self.holders = 0
+        self.last_active = 0.0
+
+
+class Ledger:
+    """Not thread-safe: the collector calls it under its lock."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
+        self.owned: dict[Metric, Sums] = {}
+        self.plain: dict[Metric, Series] = {}
+        self._accounts: dict[Owner, Account] = {}
+        self._unnamed: dict[str, Account] = {}
+        self._accounts_of: dict[str, list[Account]] = {}
+        self._jobs: dict[Job, JobAccount] = {}
+        self._job_of: dict[str, JobAccount] = {}
+        self._placed: Mapping[str, Job] = {}
+        self._gauges: dict[Metric, Mapping[Owner, int]] = {}
+        self._job_counters: dict[tuple[Metric, bytes], float] = {}
+        self._keys: dict[bytes, bytes] = {}
+        self._owner_series = 0
+        self._job_series = 0
+
+    def charge(self, metric: Metric, owner: Owner, amount: int, *labels: str) -> None:
+        """Add to an owned metric, and so to its job and node sums."""
+        if amount:
+            self.cell(self.account(owner), metric, *labels).add(amount)
+
+    def gauge(self, metric: Metric, values: Mapping[Owner, int]) -> None:
+        """Set an owned gauge for all owners at once. One that is left out falls to zero."""
+        before = self._gauges.get(metric, {})
+        if values != before:
+            for owner in before.keys() | values.keys():
+                self.charge(metric, owner, values.get(owner, 0) - before.get(owner, 0))
+            self._gauges[metric] = dict(values)
+
+    def count(self, metric: Metric, amount: int, *labels: str) -> None:
+        """Add to a plain counter; zero makes the series appear. One about a job expires like a job's sums."""
+        series = self.plain.setdefault(metric, {})
+        key = label_text(metric.labels, labels)
+        if key not in series and len(series) >= MAX_PLAIN_SERIES:
+            self.drop("series")
+            return
+        series[key] = series.get(key, 0) + amount
+        if metric.level == "job":
+            self._job_counters[metric, key] = self.clock()
+
+    def replace(
+        self, metric: Metric, rows: Mapping[tuple[str, ...], int], extra_labels: tuple[str, ...] = ()
+    ) -> None:
+        """Replace every series of a plain gauge. Each key holds the label values, `extra_labels` last."""
+        if len(rows) > MAX_PLAIN_SERIES:
+            self.drop("series", len(rows) - MAX_PLAIN_SERIES)
+        names = metric.labels + extra_labels
+        self.plain[metric] = {
+            label_text(names, labels): value
+            for (labels, value), _ in zip(rows.items(), range(MAX_PLAIN_SERIES), strict=False)
+        }
+
+    def drop(self, table: str, amount: int = 1) -> None:
+        self.count(DROPPED, amount, table)
+
+    def place(self, jobs: Mapping[str, Job]) -> None:
+        """Give the job of every allocation now on the node. What they were charged before is summed now."""
+        now = self.clock()
+        self._placed = dict(jobs)
+        for alloc_id, job in jobs.items():
+            if alloc_id not in self._job_of:
+                if job not in self._jobs:
+                    self._jobs[job] = JobAccount(job, now)
+                self._job_of[alloc_id] = job_account = self._jobs[job]
+                for account in self._accounts_of.get(alloc_id, ()):
+                    account.job = job_account
+                    for cell in account.cells:
+                        self._link_job(cell, job_account)
+
+    def account(self, owner: Owner) -> Account:
+        account = self._accounts.get(owner)
+        if account is None:
+            account = self._accounts[owner] = Account(owner, listed=True)
+            if owner.alloc_id:
+                account.job = self._job_of.get(owner.alloc_id)
+                self._accounts_of.setdefault(owner.alloc_id, []).append(account)
+        account.last_active = self.clock()
+        return account
+
+    def unnamed(self, owner: Owner) -> Account:
+        """The account for loads of which only the role is known. They count at the node level alone."""
+        if owner.role not in self._unnamed:
+            self._unnamed[owner.role] = Account(Owner(owner.role), listed=False)
+        return self._unnamed[owner.role]
+
+    def cell(self, account: Account, metric: Metric, *labels: str) -> Cell:
+        """The series to add to, which appears with this call. Hold the account for as long as it is kept."""
+        sums = self.owned.get(metric) or self.owned.setdefault(metric, Sums(metric))
+        detail = self._shared(b"," + label_text(metric.labels, labels)) if labels else b""
+        for cell in account.cells:
+            if cell.sums is sums and cell.detail == detail:
+                return cell
+        cell = Cell(
+            account, sums, detail, self._shared(b'role="%b"%b' % (account.owner.role.encode(), detail))
+        )
+        account.cells.append(cell)
+        sums.node.setdefault(cell.node_key, 0)
+        if account.labels:
+            self._link_owner(cell, account.labels)
+        if account.job:
+            self._link_job(cell, account.job)
+        return cell
+
+    def expire(self) -> None:
+        now = self.clock()
+        gauged = {owner for values in self._gauges.values() for owner, value in values.items() if value}
+        for account in list(self._accounts.values()):
+            if account.holders or account.owner in gauged:
+                account.last_active = now
+            elif now - account.last_active >= OWNER_LINGER_SECONDS:
+                self._close(account)
+        self._job_of = {
+            alloc_id: job
+            for alloc_id, job in self._job_of.items()
+            if alloc_id in self._placed or alloc_id in self._accounts_of
+        }
+        for job_account in self._job_of.values():
+            job_account.last_active = now
+        for job, job_account in list(self._jobs.items()):
+            if now - job_account.last_active >= JOB_LINGER_SECONDS:
+                del self._jobs[job]
+                self._job_series -= len(job_account.cells)
+                for series, key in job_account.cells:
+                    del series[key]
+        self._expire_job_counters(now)
+        self._keys.clear()
+
+    def _expire_job_counters(self, now: float) -> None:
+        if not self._job_counters:
+            return
+        here = tuple({label_text(Job._fields[:2], job[:2]) for job in self._placed.values()})
+        for (metric, key), last_active in list(self._job_counters.items()):
+            if key.startswith(here):
+                self._job_counters[metric, key] = now
+            elif now - last_active >= JOB_LINGER_SECONDS:
+                del self._job_counters[metric, key], self.plain[metric][key]
+
+    def _shared(self, key: bytes) -> bytes:
+        """One object for equal keys, of which thousands of cells would each hold a copy."""
+        return self._keys.setdefault(key, key)
+
+    def _link_owner(self, cell: Cell, labels: bytes) -> None:
+        if self._owner_series >= MAX_OWNER_SERIES:
+            self.drop("series")
+            return
+        names = cell.sums.metric.owner_labels
+        if names != OWNER_LABELS:
+            labels = label_text(names, [getattr(cell.account.owner, name) for name in names])
+        cell.owner_key = labels + cell.detail if cell.detail else labels
+        cell.sums.owner[cell.owner_key] = 0
+        self._owner_series += 1
+
+    def _link_job(self, cell: Cell, job: JobAccount) -> None:
+        series = cell.sums.job
+        key = self._shared(b"%b,%b" % (job.labels, cell.node_key))
+        if key not in series:
+            if self._job_series >= MAX_JOB_SERIES:
+                self.drop("series")
+                return
+            series[key] = 0
+            job.cells.append((series, key))
+            self._job_series += 1
+        series[key] += cell.unplaced
+        cell.job_key, cell.unplaced = key, 0
+
+    def _close(self, account: Account) -> None:
+        owner = account.owner
+        del self._accounts[owner]
+        for cell in account.cells:
+            if cell.owner_key:
+                del cell.sums.owner[cell.owner_key]
+                self._owner_series -= 1
+        # Cells point back at the account; without this only a full collection would free them.
+        account.cells.clear()
+        if owner.alloc_id:
+            siblings = self._accounts_of[owner.alloc_id]
+            siblings.remove(account)
+            if not siblings:
+                del self._accounts_of[owner.alloc_id]

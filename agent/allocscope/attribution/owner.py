@@ -1,0 +1,20 @@
+"""Who is charged for a load."""
+
+from typing import Literal, NamedTuple
+
+Role = Literal["host", "agent", "executor", "task", "logmon", "docker_logger", "runtime", "consul"]
+
+
+class Owner(NamedTuple):
+    role: Role
+    alloc_id: str = ""
+    task: str = ""
+    process: str = ""
+
+
+class Job(NamedTuple):
+    """Where an allocation's counts are summed at the job level."""
+
+    namespace: str
+    nomad_job: str
+    task_group: str

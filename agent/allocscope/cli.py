@@ -1,0 +1,58 @@
+"""The command line. Each command is a module with `add_arguments(parser)` and `main(args) -> int`."""
+
+import argparse
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+from allocscope import __version__
+from allocscope.errors import UserError
+
+COMMANDS = {
+    "run": ("allocscope.run", "measure this host and serve /metrics"),
+    "check": ("allocscope.views.check", "show what this host allows and lacks"),
+    "top": ("allocscope.views.top", "show a live table of who causes which load"),
+    "diagnose": ("allocscope.views.diagnose", "watch for a while, then print findings and remedies"),
+    "explain": ("allocscope.views.explain", "show which code in a process or allocation causes the load"),
+    "report": ("allocscope.report.command", "compare CPU used with CPU reserved, across environments"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see '{self.prog} --help'")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser(
+        prog="allocscope",
+        description="Names the executor, allocation and job behind the load on a Nomad client host.",
+    )
+    parser.add_argument("--version", action="version", version=f"allocscope {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        # Importing only the chosen command keeps the others' libraries out of the agent's memory.
+        if argv[:1] == [name]:
+            module = importlib.import_module(module_name)
+            module.add_arguments(command)
+            command.set_defaults(main=module.main)
+    return parser.parse_args(argv)
+
+
+def main() -> int:
+    try:
+        args = parse(sys.argv[1:])
+        status: int = args.main(args)
+        sys.stdout.flush()
+    except UserError as error:
+        print(f"allocscope: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # Python flushes stdout again at exit, and would report the same closed pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

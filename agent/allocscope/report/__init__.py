@@ -1,0 +1,1 @@
+"""CPU used against CPU reserved, from Prometheus and the Nomad API."""

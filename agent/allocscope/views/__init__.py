@@ -1,0 +1,1 @@
+"""The commands that present what the agent measured."""
