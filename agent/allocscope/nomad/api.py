@@ -1,0 +1,304 @@
+"""A read-only client for Nomad's HTTP API. With no proxy and no redirects, a token goes to one place only."""
+
+import contextlib
+import http.client
+import socket
+import ssl
+import time
+from collections.abc import Iterator, Mapping
+from typing import Generic, NamedTuple, TypeVar
+from urllib.parse import quote, urlencode
+
+import msgspec
+
+from allocscope import __version__
+from allocscope.errors import UserError
+from allocscope.nomad.settings import Settings
+
+__all__ = [
+    "ApiError",
+    "Client",
+    "Forbidden",
+    "NotFound",
+    "Reply",
+    "Settings",
+    "Throttled",
+    "Unreachable",
+    "segment",
+]
+
+T = TypeVar("T")
+Params = Mapping[str, str | int]
+
+CHUNK_BYTES = 64 * 1024
+# What is held at once: a whole reply, or a few rows of a list.
+MAX_HELD_BYTES = 32 * 1024 * 1024
+MAX_LIST_BYTES = 2 * 1024**3
+MAX_PAGES = 10_000
+
+
+class ApiError(UserError):
+    """Its text never holds a credential or any part of a reply."""
+
+
+class Unreachable(ApiError):
+    """No connection, a failed TLS handshake, or no complete answer in time."""
+
+
+class Forbidden(ApiError):
+    """401 or 403."""
+
+
+class NotFound(ApiError):
+    """404."""
+
+
+class Throttled(ApiError):
+    """429."""
+
+    retry_after = 0
+
+
+class Reply(NamedTuple, Generic[T]):
+    value: T
+    # X-Nomad-Index: pass it back as `index` to block until the value changes.
+    last_index: int
+    next_token: str
+    size: int
+
+
+def segment(name: str) -> str:
+    """An id as part of a path."""
+    return quote(name, safe="")
+
+
+class Client:
+    """One kept-alive connection, for one thread at a time. Every read is stale: any server may answer it."""
+
+    def __init__(self, settings: Settings, *, timeout: float = 30) -> None:
+        self.settings = settings
+        self.endpoint = settings.endpoint()
+        self.timeout = timeout
+        self._headers = {"User-Agent": f"allocscope/{__version__}", **settings.headers()}
+        self._connection = http.client.HTTPConnection(
+            *(("localhost", 80) if self.endpoint.scheme == "unix" else self.endpoint[1:3])
+        )
+        self._connection.auto_open = False
+        self._socket: socket.socket | None = None
+        self._closed = False
+        if self.endpoint.scheme == "https":
+            settings.tls_context()
+
+    def get(self, path: str, shape: type[T], params: Params | None = None, *, wait: float = 0) -> Reply[T]:
+        """One object. With `wait` (seconds) and an `index` in `params`, this is a blocking query."""
+        with self._request(path, params or {}, wait) as (response, chunks):
+            body = bytearray()
+            for chunk in chunks:
+                body += chunk
+                self._bound(path, len(body), MAX_HELD_BYTES)
+            return _reply(msgspec.json.decode(body, type=shape), response, len(body))
+
+    def page(
+        self, path: str, row: type[T], params: Params | None = None, *, wait: float = 0
+    ) -> Reply[list[T]]:
+        """One reply that is a list, decoded as it arrives: its text is never held whole."""
+        with self._request(path, params or {}, wait) as (response, chunks):
+            rows, size = _Rows(row), 0
+            for chunk in chunks:
+                size += len(chunk)
+                rows.feed(chunk)
+                self._bound(path, len(rows.text), MAX_HELD_BYTES)
+                self._bound(path, size, MAX_LIST_BYTES)
+            return _reply(rows.finish(), response, size)
+
+    def pages(
+        self, path: str, row: type[T], params: Params | None = None, *, wait: float = 0
+    ) -> Iterator[Reply[list[T]]]:
+        """Each page of a list, asked for only when the caller wants it. Only the first can block."""
+        params = dict(params or {})
+        tokens = {""}
+        while True:
+            reply = self.page(path, row, params, wait=wait)
+            yield reply
+            if not reply.next_token:
+                return
+            if reply.next_token in tokens or len(tokens) >= MAX_PAGES:
+                raise ApiError(f"Nomad at {self.endpoint} pages {path} without end")
+            tokens.add(reply.next_token)
+            params["next_token"], wait = reply.next_token, 0
+            params.pop("index", None)
+
+    def rows(self, path: str, row: type[T], params: Params | None = None) -> Iterator[T]:
+        """Every row of every page."""
+        for reply in self.pages(path, row, params):
+            yield from reply.value
+
+    def close(self) -> None:
+        """Ends the client for good. Another thread may call it, to cut a blocking query short."""
+        self._closed = True
+        if sock := self._socket:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(sock, socket.SHUT_RDWR)
+            sock.close()
+
+    def _bound(self, path: str, size: int, limit: int) -> None:
+        if size > limit:
+            raise ApiError(f"Nomad at {self.endpoint} answers {path} with more than {limit >> 20} MiB")
+
+    @contextlib.contextmanager
+    def _request(
+        self, path: str, params: Params, wait: float
+    ) -> Iterator[tuple[http.client.HTTPResponse, Iterator[bytes]]]:
+        query: dict[str, str | int] = {"stale": "", **params}
+        if self.settings.region:
+            query["region"] = self.settings.region
+        if wait:
+            query["wait"] = f"{round(wait * 1000)}ms"
+        # Nomad lengthens a wait by up to a sixteenth.
+        patience = self.timeout + wait * 17 / 16
+        response = None
+        try:
+            response = self._send(f"{path}?{urlencode(query, quote_via=quote)}", patience)
+            self._check_status(path, response)
+            yield response, self._chunks(response)
+            response.close()
+        except BaseException as error:
+            if response:
+                response.close()
+            self._connection.close()
+            if explained := self._explain(path, error):
+                raise explained from None
+            raise
+
+    def _send(self, target: str, patience: float) -> http.client.HTTPResponse:
+        reused = self._connection.sock is not None
+        try:
+            if self._closed:
+                raise ConnectionAbortedError
+            if not reused:
+                self._connect()
+            self._connection.sock.settimeout(patience)
+            self._connection.request("GET", target, headers=self._headers)
+            return self._connection.getresponse()
+        except (ConnectionError, ssl.SSLEOFError):
+            # The other side may have closed a connection that lay idle.
+            if not reused:
+                raise
+        self._connection.close()
+        return self._send(target, patience)
+
+    def _connect(self) -> None:
+        scheme, host, port, _ = self.endpoint
+        context = self.settings.tls_context() if scheme == "https" else None
+        if scheme == "unix":
+            self._connection.sock = sock = socket.socket(socket.AF_UNIX)
+            sock.settimeout(self.timeout)
+            sock.connect(host)
+        else:
+            self._connection.sock = sock = socket.create_connection((host, port), self.timeout)
+        if context:
+            name = self.settings.tls_server_name or host
+            self._connection.sock = sock = context.wrap_socket(sock, server_hostname=name)
+        self._socket = sock
+
+    def _chunks(self, response: http.client.HTTPResponse) -> Iterator[bytes]:
+        deadline = time.monotonic() + self.timeout
+        if self._connection.sock:
+            self._connection.sock.settimeout(self.timeout)
+        while chunk := response.read1(CHUNK_BYTES):
+            # A long reply earns more time, at 100 KB a second; one that only drips does not.
+            deadline += len(chunk) / 100_000
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            yield chunk
+
+    def _check_status(self, path: str, response: http.client.HTTPResponse) -> None:
+        status = response.status
+        if status == 200:
+            return
+        said = f"Nomad at {self.endpoint} answers {status} to {path}"
+        body = response.read1(200)
+        # Before 1.6, an unknown token gets a 500.
+        if status in (401, 403) or b"ACL token not found" in body or b"ACL token expired" in body:
+            remedy = (
+                "the token is unknown or lacks a capability" if self.settings.token else "set NOMAD_TOKEN"
+            )
+            raise Forbidden(f"{said}; {remedy}")
+        if status == 404:
+            raise NotFound(said)
+        if status == 429:
+            error = Throttled(f"{said}; it is limiting requests or connections from this host")
+            error.retry_after = _number(response.getheader("Retry-After", ""))
+            raise error
+        if 300 <= status < 400:
+            raise ApiError(f"{said}; redirects are not followed, so set NOMAD_ADDR to the final address")
+        if b"HTTP request to an HTTPS server" in body:
+            raise ApiError(f"{said}; it speaks TLS, so set NOMAD_ADDR to https:// and NOMAD_CACERT")
+        if b"No path to region" in body:
+            raise ApiError(f"{said}; it knows no region {self.settings.region!r}, so check NOMAD_REGION")
+        raise ApiError(said)
+
+    def _explain(self, path: str, error: BaseException) -> ApiError | None:
+        nomad = f"Nomad at {self.endpoint}"
+        match error:
+            case ssl.SSLCertVerificationError():
+                return Unreachable(
+                    f"cannot verify {nomad}: {error.verify_message.rstrip('.')};"
+                    " check NOMAD_CACERT and NOMAD_TLS_SERVER_NAME"
+                )
+            case ssl.SSLError():
+                reason = (getattr(error, "reason", None) or "closed").lower().replace("_", " ")
+                return Unreachable(
+                    f"TLS with {nomad} failed: {reason};"
+                    " check the scheme of NOMAD_ADDR, NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
+                )
+            case TimeoutError():
+                return Unreachable(f"{nomad} did not answer {path} within {self.timeout:g} s")
+            case OSError():
+                return Unreachable(
+                    f"cannot reach {nomad}: {error.strerror or 'connection closed'}; check NOMAD_ADDR"
+                )
+            case http.client.HTTPException():
+                return Unreachable(f"{nomad} gave no complete HTTP answer to {path}; check NOMAD_ADDR")
+            case msgspec.DecodeError() | UnicodeDecodeError() | RecursionError():
+                return ApiError(f"{nomad} answers {path} with something other than the expected JSON")
+        return None
+
+
+class _Rows(Generic[T]):
+    """Decodes a JSON list of objects piece by piece.
+
+    Nomad begins every row with the same key. A cut before that key is proved to lie between two rows when
+    the text up to it, closed with a bracket, is valid JSON.
+    """
+
+    def __init__(self, row: type[T]) -> None:
+        self._decoder = msgspec.json.Decoder(list[row] | None)  # type: ignore[valid-type]
+        self._rows: list[T] = []
+        self._next_try = CHUNK_BYTES
+        self.text = bytearray()
+
+    def feed(self, chunk: bytes) -> None:
+        text = self.text
+        text += chunk
+        if len(text) < self._next_try:
+            return
+        cut = text.rfind(b"," + text[1 : text.find(b":") + 1])
+        if cut > 0:
+            with contextlib.suppress(msgspec.DecodeError):
+                self._rows += self._decoder.decode(text[:cut] + b"]")
+                del text[1 : cut + 1]
+        self._next_try = max(CHUNK_BYTES, 2 * len(text))
+
+    def finish(self) -> list[T]:
+        self._rows += self._decoder.decode(self.text) or ()
+        return self._rows
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 else 0
+
+
+def _reply(value: T, response: http.client.HTTPResponse, size: int) -> Reply[T]:
+    index = _number(response.getheader("X-Nomad-Index", ""))
+    return Reply(value, index, response.getheader("X-Nomad-NextToken", ""), size)
