@@ -1,0 +1,118 @@
+"""The real programs, fetched once into a cache outside the checkout. Nothing is installed on the host.
+
+`python -m tests.lab.programs [NAME[=VERSION]...]` fills the cache and prints the paths.
+"""
+
+import asyncio
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.lab.support import Unavailable, file_lock, timeout_paused
+
+CACHE = Path(os.environ.get("ALLOCSCOPE_LAB_CACHE", "/var/cache/allocscope-lab"))
+NOMAD_VERSIONS = ("1.3.14", "1.4.9", "1.5.6", "1.6.3", "1.7.7", "1.9.7", "1.11.2", "1.11.3")
+OLDEST_NOMAD, NEWEST_NOMAD = NOMAD_VERSIONS[0], NOMAD_VERSIONS[-1]
+
+
+def nomad(version=NEWEST_NOMAD):
+    return _from_conda("nomad", version)
+
+
+def consul(version="1.7.3"):
+    return _from_conda("consul", version)
+
+
+def prometheus():
+    return _from_debian("prometheus", "prometheus")
+
+
+def promtool():
+    return _from_debian("prometheus", "promtool")
+
+
+def process_exporter():
+    return _from_debian("prometheus-process-exporter", "prometheus-process-exporter")
+
+
+def bpftrace():
+    return _from_debian("bpftrace", "bpftrace")
+
+
+def tcpdump():
+    return _from_debian("tcpdump", "tcpdump")
+
+
+def system(name):
+    """A program that tests/apt-packages.txt installs."""
+    if path := shutil.which(name, path="/usr/sbin:/usr/bin:/sbin:/bin"):
+        return Path(path)
+    raise Unavailable(f"{name} is not installed; see tests/apt-packages.txt")
+
+
+def _cached(name, fill):
+    """The directory `name` in the cache, which `fill` makes unless an earlier run finished it."""
+    directory = CACHE / name
+    finished = directory / ".finished"
+    if finished.exists():
+        return directory
+    umask = os.umask(0o022)  # Nomad also runs as an ordinary user.
+    try:
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with file_lock(CACHE / f"{name}.lock"), timeout_paused():
+            if not finished.exists():
+                shutil.rmtree(directory, ignore_errors=True)
+                directory.mkdir()
+                fill(directory)
+                finished.touch()
+    except Exception as error:
+        cause = getattr(error, "stderr", None) or error
+        raise Unavailable(f"cannot fetch {name} into {CACHE}: {cause}") from error
+    finally:
+        os.umask(umask)
+    return directory
+
+
+def _from_conda(name, version):
+    async def install(directory):
+        import rattler
+
+        downloads = directory / "downloads"
+        records = await rattler.solve(
+            ["conda-forge"], [f"{name}=={version}"], virtual_packages=rattler.VirtualPackage.detect()
+        )
+        await rattler.install(records, directory, cache_dir=downloads, show_progress=False)
+        shutil.rmtree(downloads)
+
+    return _cached(f"{name}-{version}", lambda directory: asyncio.run(install(directory))) / "bin" / name
+
+
+def _from_debian(package, program):
+    """Unpack the package and what it needs: installing it would enable a service."""
+
+    def unpack(directory):
+        def run(*command):
+            return subprocess.run(command, cwd=directory, check=True, capture_output=True, text=True).stdout
+
+        plan = run("apt-get", "install", "--simulate", "--reinstall", "--no-install-recommends", package)
+        run("apt-get", "download", *re.findall(r"^Inst (\S+)", plan, re.MULTILINE))
+        for archive in directory.glob("*.deb"):
+            run("dpkg", "--extract", archive, directory)
+            archive.unlink()
+        (directory / "launch").mkdir()
+        libraries = ":".join(map(str, directory.glob("usr/lib/*-linux-gnu")))
+        for binary in directory.glob("usr/bin/*"):
+            launcher = directory / "launch" / binary.name
+            launcher.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH="{libraries}" exec "{binary}" "$@"\n')
+            launcher.chmod(0o755)
+
+    return _cached(package, unpack) / "launch" / program
+
+
+if __name__ == "__main__":
+    for wanted in sys.argv[1:] or ["nomad", f"nomad={OLDEST_NOMAD}", "consul", "prometheus"]:
+        program, *version = wanted.split("=")
+        print(globals()[program.replace("-", "_")](*version))
