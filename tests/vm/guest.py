@@ -1,0 +1,103 @@
+"""Boots a guest under software emulation, with one CPU and no network device, for one command."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.vm import image
+
+# What the guest sees. /srv is thrown away at power-off; /mnt is the exchange directory on the host.
+CHECKOUT = "/srv/allocscope"
+VENV = "/srv/venv"
+LAB_CACHE = image.CACHE.parent
+NOT_COPIED = shutil.ignore_patterns(".*", "__pycache__", "build", "dist")
+
+COMMAND = f"""\
+export HOME=/root LANG=C.UTF-8 PATH={VENV}/bin:$PATH PYTHONUNBUFFERED=1 ALLOCSCOPE_GUEST=1
+ln -s /srv/lab {LAB_CACHE}
+cd {CHECKOUT}
+{{command}} >>/mnt/output 2>&1
+echo $? >/mnt/status
+"""
+
+
+class GuestFailed(Exception):
+    """The guest ended without reporting its command's status."""
+
+
+def _stage_python(staging):
+    """The checkout with its compiled probes, installed in a virtual environment as on the host."""
+    shutil.copytree(image.CHECKOUT, staging / "allocscope", ignore=NOT_COPIED, symlinks=True)
+    site = staging / f"venv/lib/python{image.PYTHON_VERSION}/site-packages"
+    shutil.copytree(image.libraries(), site, copy_function=os.link)
+    (site / "allocscope.pth").write_text(f"{CHECKOUT}/agent\n")
+    (staging / "venv/pyvenv.cfg").write_text("home = /usr/bin\n")
+    scripts = staging / "venv/bin"
+    scripts.mkdir()
+    for name in ("python", "python3"):
+        (scripts / name).symlink_to("/usr/bin/python3")
+    for name in ("allocscope", "pytest"):
+        launcher = f"#!{VENV}/bin/python\nimport runpy\nrunpy.run_module({name!r}, run_name='__main__')\n"
+        (scripts / name).write_text(launcher)
+        (scripts / name).chmod(0o755)
+    # pytest caches bytecode of its own, for the test modules and plugins whose assertions it rewrites.
+    warm_up = (
+        f"python -m compileall -q {CHECKOUT}; cd {CHECKOUT}; pytest --collect-only tests/live tests/vm/inside"
+    )
+    image.run_as_guest(staging, "/srv", "env", f"PATH={VENV}/bin", "/bin/sh", "-c", f"{warm_up}; true")
+
+
+def _stage_lab_programs(staging):
+    def skipped(directory, names):
+        return [name for name in names if Path(directory, name) == image.CACHE or name.startswith(".")]
+
+    shutil.copytree(LAB_CACHE, staging / "lab", ignore=skipped, symlinks=True, copy_function=os.link)
+
+
+def _qemu(kernel, root, payload, exchange):
+    full = image.full()
+    return [
+        *("qemu-system-x86_64", "-accel", "tcg,thread=single", "-cpu", "qemu64", "-smp", "1", "-m", "4096"),
+        *("-nic", "none", "-display", "none", "-vga", "none", "-monitor", "none", "-no-reboot"),
+        *("-serial", f"file:{exchange}/console", "-device", "virtio-rng-pci", "-snapshot"),
+        *("-kernel", full / f"vmlinuz-{kernel}", "-initrd", full / f"initrd-{kernel}"),
+        *("-drive", f"file={root},format=raw,if=virtio", "-drive", f"file={payload},format=raw,if=virtio"),
+        *("-virtfs", f"local,path={exchange},mount_tag=exchange,security_model=none"),
+        *("-append", "console=ttyS0 quiet panic=-1 mitigations=off systemd.unit=guest-command.service"),
+    ]
+
+
+def run(kernel, command, exchange, timeout, bare=False, stream=None):
+    """Runs `command` as root, copies its output to `stream` as it comes, and returns its status.
+
+    The guest has `exchange` at /mnt. It leaves `output`, `status` and the kernel's `console` there.
+    """
+    root = (image.bare() if bare else image.full()) / "root.img"
+    exchange.mkdir(parents=True, exist_ok=True)
+    status = exchange / "status"
+    status.unlink(missing_ok=True)
+    (exchange / "output").write_bytes(b"")
+    (exchange / "command").write_text(COMMAND.format(command=shlex.join(map(str, command))))
+    # Beside the cache, so that its files are staged as hard links.
+    with tempfile.TemporaryDirectory(dir=image.CACHE, prefix="run-") as scratch:
+        staging, payload = Path(scratch, "srv"), Path(scratch, "payload.img")
+        (staging / "allocscope" if bare else staging).mkdir(parents=True)
+        if not bare:
+            _stage_python(staging)
+        _stage_lab_programs(staging)
+        image.make_disk(staging, payload, "6G")
+        qemu = ["timeout", "--foreground", str(timeout), *_qemu(kernel, root, payload, exchange)]
+        with subprocess.Popen(qemu, stdin=subprocess.DEVNULL) as guest:
+            follow = ["tail", "--bytes=+1", "--follow", f"--pid={guest.pid}", "-s0.2", exchange / "output"]
+            with subprocess.Popen(follow, stdout=stream or sys.stdout):
+                guest.wait()
+    # QEMU exits with 0 even after a kernel panic.
+    if not status.exists():
+        console = (exchange / "console").read_text(errors="replace")
+        cause = f"ran for over {timeout} s" if guest.returncode == 124 else "ended without a result"
+        raise GuestFailed(f"the {kernel} guest {cause}; its console ends with:\n{console[-3000:]}")
+    return int(status.read_text())
