@@ -1,0 +1,48 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.lab.sandbox import Lab
+from tests.lab.support import SLOWDOWN, Unavailable
+
+SKIPS_FORBIDDEN = bool(os.environ.get("CI") or os.environ.get("ALLOCSCOPE_REQUIRE_LIVE"))
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def lab():
+    with Lab() as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def module_lab():
+    with Lab() as lab:
+        yield lab
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        marker = item.get_closest_marker("timeout")
+        seconds = marker.args[0] if marker else float(config.getini("timeout"))
+        item.add_marker(pytest.mark.timeout(seconds * SLOWDOWN), append=False)
+    # The demo's cluster lives until the session ends, and other tests' probes would see it.
+    items.sort(key=lambda item: "demo" in item.fixturenames)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(Unavailable) and not SKIPS_FORBIDDEN:
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1] + 1, str(call.excinfo.value))
+    elif report.failed:
+        labs = [value for value in item.funcargs.values() if isinstance(value, Lab)]
+        for service in (service for lab in labs if lab.directory.exists() for service in lab.services):
+            report.sections.append((f"end of {service.log_path.name}", service.log()[-1500:]))
+    return report

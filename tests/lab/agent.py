@@ -1,0 +1,78 @@
+"""allocscope itself in a lab, and its scrapes as an independent parser reads them."""
+
+import os
+import pkgutil
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.lab.service import Service
+
+ALLOCSCOPE = Path(sys.executable).parent / "allocscope"
+DEFAULT_PORT = 14646
+
+
+class Scrape:
+    """Metrics are named without `allocscope_`. Keywords select by label."""
+
+    def __init__(self, text):
+        self.text = text
+        self.samples = defaultdict(list)
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                self.samples[sample.name.removeprefix("allocscope_")].append(sample)
+
+    def select(self, name, /, **labels):
+        """The matching samples, each with `.labels` and `.value`."""
+        return [sample for sample in self.samples.get(name, []) if labels.items() <= sample.labels.items()]
+
+    def sum(self, name, /, **labels):
+        """0 where nothing matches, as a series appears only once it is above zero."""
+        return sum(sample.value for sample in self.select(name, **labels))
+
+    def value(self, name, /, **labels):
+        """The value of the only match."""
+        samples = self.select(name, **labels)
+        assert len(samples) == 1, f"{name}{labels} matches {samples}"
+        return samples[0].value
+
+    def by(self, name, /, *keys, **labels):
+        """Sums by one label's value, or by a tuple of several."""
+        sums = Counter()
+        for sample in self.select(name, **labels):
+            values = tuple(sample.labels[key] for key in keys)
+            sums[values[0] if len(keys) == 1 else values] += sample.value
+        return dict(sums)
+
+    def pids(self, **labels):
+        return {int(sample.labels["pid"]) for sample in self.select("process_info", **labels)}
+
+
+class Allocscope(Service):
+    """Starts `allocscope run FLAGS` at once, and returns when it is healthy.
+
+    ALLOCSCOPE_LAB_LAUNCHER=module:function replaces how it is launched, for instance by a systemd unit. The
+    function gets this object, and returns something with Popen's pid, poll, wait and send_signal.
+    """
+
+    def __init__(self, lab, *flags, env=None, port=DEFAULT_PORT, program=ALLOCSCOPE):
+        self.address = f"127.0.0.1:{port}"
+        self.url = f"http://{self.address}"
+        listen = [] if port == DEFAULT_PORT else [f"--web.listen-address={self.address}"]
+        super().__init__(lab, "allocscope", [program, "run", *listen, *flags], env)
+        lab.take_machine_lock()
+        self.start()
+
+    def launch(self):
+        if launcher := os.environ.get("ALLOCSCOPE_LAB_LAUNCHER"):
+            return pkgutil.resolve_name(launcher)(self)
+        return super().launch()
+
+    def is_ready(self):
+        self.lab.http(f"{self.url}/-/healthy")
+        return True
+
+    def scrape(self, level=None):
+        return Scrape(self.lab.http(f"{self.url}/metrics" + (f"?level={level}" if level else "")).decode())
