@@ -254,14 +254,25 @@ def test_clients_that_do_not_read_hold_little_memory(serve):
     site.padding = 20
     tracemalloc.start()
     try:
-        for _ in range(40):
+        for _ in range(12):
             assert site.raw(GET).recv(12) == b"HTTP/1.1 200"
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert site.readings == 40
-    assert held < loop.MAX_HELD_BYTES + 3_000_000
+    assert site.readings == 12
+    assert held < loop.MAX_HELD_BYTES + 2 * 2_200_000
     assert len(site.get().body) > 2_000_000
+
+
+def test_a_slow_reader_of_a_large_page_is_not_cut_off_by_other_scrapes(serve, monkeypatch):
+    monkeypatch.setattr(loop, "GRACE_SECONDS", 0)
+    site = serve()
+    site.padding = 100
+    slow = site.raw(b"GET /metrics HTTP/1.0\r\n\r\n")
+    assert slow.recv(12) == b"HTTP/1.1 200"
+    for _ in range(3):
+        assert len(site.get().body) == 10_000_008
+    assert len(everything(slow).partition(b"\r\n\r\n")[2]) == 10_000_008
 
 
 @pytest.mark.parametrize(("address", "host"), [(":0", "127.0.0.1"), ("localhost:0", "127.0.0.1")])

@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 128
 # A connection is not given up for a newer one before it has had this long for its current step.
 GRACE_SECONDS = 0.25
-# The pages that slow readers may keep in memory, beside the newest one.
-MAX_HELD_BYTES = 4 * 1024 * 1024
+# What slow readers may keep in memory beside their largest page, when another page is to be made.
+MAX_HELD_BYTES = 2560 * 1024
 
 READABLE, WRITABLE = select.POLLIN, select.POLLOUT
 
@@ -31,10 +31,10 @@ READABLE, WRITABLE = select.POLLIN, select.POLLOUT
 class Worker:
     """A thread for one kind of slow work. Connections that wait for equal jobs share one run."""
 
-    def __init__(self, name: str, evictable: bool, rest_after_failure: float = 0) -> None:
+    def __init__(self, name: str, makes_pages: bool = False, rest_after_failure: float = 0) -> None:
         self.name = name
-        # Whether a connection that waits here may lose its place to a newer one.
-        self.evictable = evictable
+        # Such work waits for memory, and a connection that waits for it never loses its place.
+        self.makes_pages = makes_pages
         # After a false result the worker idles this many times as long as the job took.
         self.rest_after_failure = rest_after_failure
         self.inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -152,15 +152,17 @@ class Loop:
         waiting = {
             descriptor: each
             for descriptor, each in self._connections.items()
-            if each.job is None or each.job.worker.evictable
+            if each.job is None or not each.job.worker.makes_pages
         }
         if not waiting:
             return False
         crowd = Counter(each.peer for each in waiting.values())
-        victim = min(waiting, key=lambda key: (-crowd[waiting[key].peer], waiting[key].since))
-        if time.monotonic() - waiting[victim].since < GRACE_SECONDS:
+        return self._evict(min(waiting, key=lambda key: (-crowd[waiting[key].peer], waiting[key].since)))
+
+    def _evict(self, descriptor: int) -> bool:
+        if time.monotonic() - self._connections[descriptor].since < GRACE_SECONDS:
             return False
-        self._drop(victim)
+        self._drop(descriptor)
         return True
 
     def _advance(self, descriptor: int, result: object = None) -> None:
@@ -205,6 +207,9 @@ class Loop:
             worker = job.worker
             if worker.busy or worker.idle_until > now:
                 continue
+            if worker.makes_pages and not self._release_pages():
+                worker.idle_until = now + GRACE_SECONDS / 10
+                continue
             if worker not in self._workers:
                 self._workers.add(worker)
                 threading.Thread(target=self._work, args=(worker,), name=worker.name, daemon=True).start()
@@ -231,17 +236,18 @@ class Loop:
             job.worker.busy = False
             if not result:
                 job.worker.idle_until = time.monotonic() + seconds * job.worker.rest_after_failure
-            if isinstance(result, bytes):
-                self._release_pages()
             for descriptor, connection in list(self._connections.items()):
                 if connection.job == job:
                     connection.job = None
                     self._advance(descriptor, result)
 
-    def _release_pages(self) -> None:
+    def _release_pages(self) -> bool:
         """Drop slow readers until the pages that they hold fit, large pages first and of those the oldest."""
-        readers = {descriptor: each for descriptor, each in self._connections.items() if each.held}
-        while sum({id(each.held): len(each.held) for each in readers.values()}.values()) > MAX_HELD_BYTES:
+        while True:
+            readers = {descriptor: each for descriptor, each in self._connections.items() if each.held}
+            sizes = sorted({id(each.held): len(each.held) for each in readers.values()}.values())
+            if sum(sizes[:-1]) <= MAX_HELD_BYTES:
+                return True
             victim = min(readers, key=lambda key: (-len(readers[key].held).bit_length(), readers[key].since))
-            del readers[victim]
-            self._drop(victim)
+            if not self._evict(victim):
+                return False

@@ -62,9 +62,9 @@ class Server:
             from allocscope.exporter import web_config as module
 
             self._config_file = module.WebConfigFile(web_config)
-        self._reader = Worker("scrape", evictable=False)
+        self._reader = Worker("scrape", makes_pages=True)
         # Wrong passwords get a fifth of a core at most.
-        self._verifier = Worker("bcrypt", evictable=True, rest_after_failure=4)
+        self._verifier = Worker("bcrypt", rest_after_failure=4)
         config = self._config()
         listener = listen(listen_address)
         self.url = url_of(listener, "https" if config and config.tls else "http")
