@@ -1,10 +1,12 @@
 """Builders of Nomad jobs, in the API's JSON form. Capitalised keywords become fields as they are."""
 
+from pathlib import Path
+
 from tests.lab import programs
 
 NO_RESTART = {"Attempts": 0, "Mode": "fail"}
 # The host's programs, read-only, for an exec task that needs more than busybox: volume name -> path.
-HOST_VOLUMES = {"usr": "/usr", "lib": "/usr/lib", "lib64": "/usr/lib64"}
+HOST_VOLUMES = {name: f"/{name}" for name in ("usr", "lib", "lib64") if Path("/", name).exists()}
 
 
 def task(name, argv, driver="raw_exec", *, cpu=10, memory=128, config=None, **fields):
@@ -70,7 +72,7 @@ def batch(job_id, argv="true", driver="raw_exec", count=1, **task_options):
     return job(job_id, task("main", argv, driver, **task_options), type="batch", count=count)
 
 
-def crash_loop(job_id, delay=1.0):
+def crash_loop(job_id, delay=1.0, driver="raw_exec"):
     """A service whose task fails at once, and is restarted after `delay` seconds for ever."""
     policy = {"Attempts": 10**5, "Delay": int(delay * 10**9), "Interval": 10**15, "Mode": "delay"}
-    return job(job_id, task("main", "exit 1"), group={"RestartPolicy": policy})
+    return job(job_id, task("main", "exit 1", driver), group={"RestartPolicy": policy})

@@ -34,7 +34,10 @@ client {{
   gc_max_allocs = 10000
   gc_disk_usage_threshold = 99
   gc_inode_usage_threshold = 99
-  options {{ "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean"  "driver.allowlist" = "{drivers}" }}
+  options {{
+    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean"
+    "driver.allowlist" = "{drivers}"
+  }}
   chroot_env {{ "{busybox}" = "/bin/busybox"  "/etc/passwd" = "/etc/passwd" }}
   {volumes}
 }}
@@ -83,8 +86,8 @@ class NomadAgent(Service):
 class Cluster:
     """Starts at once, and returns when the node is ready. The client's API is on port 4646.
 
-    `layout` is "separate", "combined" or "dev". `client_config` and `server_config` are HCL that overrides the
-    lab's own. `user` runs the client as an ordinary user, and `binary` runs it from another path.
+    `layout` is "separate", "combined" or "dev". `client_config` and `server_config` are HCL that overrides
+    the lab's own. `user` runs the client as an ordinary user, and `binary` runs it from another path.
     """
 
     def __init__(
@@ -109,10 +112,7 @@ class Cluster:
         packaged = programs.nomad(version)
         self.tls = Certificates(lab.make_directory("nomad-tls")) if tls else None
         shared = ("acl { enabled = true }\n" if acl else "") + (TLS.format(self.tls) if tls else "")
-        volumes = [
-            f'host_volume "{name}" {{ path = "{path if Path(path).exists() else "/usr/lib"}" }}'
-            for name, path in jobs.HOST_VOLUMES.items()
-        ]
+        volumes = [f'host_volume "{name}" {{ path = "{path}" }}' for name, path in jobs.HOST_VOLUMES.items()]
         client = CLIENT.format(
             server_rpc_port=5647 if layout == "separate" else 4647,
             compute=TOTAL_COMPUTE_MHZ,
@@ -190,7 +190,7 @@ class Cluster:
         return self.get(_job_path(job, "/allocations"))
 
     def wait(self, job, status=None, timeout=90):
-        """The ids of the job's allocations, once all are `status`: "running", or for a batch job "complete"."""
+        """The job's allocation ids, once all are `status`: "running", or for a batch job "complete"."""
         status = status or ("complete" if job["Type"] == "batch" else "running")
         count = sum(group["Count"] for group in job["TaskGroups"])
 

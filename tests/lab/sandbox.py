@@ -24,18 +24,17 @@ CHECKOUT = Path(__file__).parents[2]
 LOCK = "/run/lock/allocscope-lab.lock"
 CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
+_held_locks = weakref.WeakSet()
 
 
 class _MachineLock:
     """The probes see every process on the machine, so labs take turns. Labs of one process share the lock."""
 
-    held = weakref.WeakSet()
-
     def __init__(self):
         self._lock = file_lock(LOCK)
         self._lock.__enter__()
         Path(LOCK).write_text(f"{os.getpid()} {' '.join(sys.argv)}\n")
-        self.held.add(self)
+        _held_locks.add(self)
 
 
 class HttpError(OSError):
@@ -123,8 +122,8 @@ class Lab:
         self.network_path = f"/proc/{self.pid}/ns/net"
 
     def take_machine_lock(self):
-        """Wait until no other run has a Nomad, a Consul or an allocscope. Those three call this themselves."""
-        self._machine_lock = next(iter(_MachineLock.held), None) or _MachineLock()
+        """Wait until no other run has a Nomad, a Consul or an allocscope. Those three call this."""
+        self._machine_lock = next(iter(_held_locks), None) or _MachineLock()
 
     def on_close(self, callback):
         self._cleanups.callback(callback)
@@ -188,7 +187,7 @@ class Lab:
     def network(self):
         """Sockets that this thread makes inside the block are on the lab's network, and stay there.
 
-        They are not in the lab's cgroups, so its allocscope does not see their packets: to be counted, spawn.
+        They are not in the lab's cgroups, so its allocscope does not count their packets.
         """
         with open("/proc/thread-self/ns/net") as ours, open(self.network_path) as labs:
             _set_network(labs)
@@ -202,7 +201,7 @@ class Lab:
             return listener.getsockname()[1]
 
     def http(self, url, body=None, *, method=None, headers=None, tls=None, timeout=30):
-        """The body of a successful reply from the lab's network. A `body` that is not bytes is sent as JSON."""
+        """The body of a successful reply on the lab's network. A `body` that is not bytes goes as JSON."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         opener = urllib.request.OpenerDirector()
         opener.add_handler(urllib.request.HTTPSHandler(context=tls) if tls else urllib.request.HTTPHandler())

@@ -15,7 +15,7 @@ class Unavailable(Exception):
 
 
 def wait_for(condition, what=None, timeout=60, interval=0.1):
-    """Return the first true result of `condition()`. An OSError, such as a refused connection, is "not yet"."""
+    """The first true result of `condition()`. An OSError, such as a refused connection, means "not yet"."""
     deadline = time.monotonic() + timeout * SLOWDOWN
     while True:
         try:
