@@ -9,6 +9,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab.service import Service
+from tests.lab.support import eventually
 
 ALLOCSCOPE = Path(sys.executable).parent / "allocscope"
 DEFAULT_PORT = 14646
@@ -76,3 +77,21 @@ class Allocscope(Service):
 
     def scrape(self, level=None):
         return Scrape(self.lab.http(f"{self.url}/metrics" + (f"?level={level}" if level else "")).decode())
+
+    def eventually(self, check, timeout=15):
+        """Scrape until the assertions of `check(scrape)` hold, and return that scrape."""
+
+        def attempt():
+            check(scrape := self.scrape())
+            return scrape
+
+        return eventually(attempt, timeout)
+
+    def expect(self, value, name, /, *keys, timeout=15, **labels):
+        """Wait until `Scrape.sum`, or with `keys` `Scrape.by`, equals `value`. Returns that scrape."""
+
+        def check(scrape):
+            found = scrape.by(name, *keys, **labels) if keys else scrape.sum(name, **labels)
+            assert found == value, f"{name}{labels} is {found}, not {value}; all: {scrape.select(name)[:20]}"
+
+        return self.eventually(check, timeout)

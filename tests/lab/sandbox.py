@@ -136,6 +136,12 @@ class Lab:
             os.chown(path, account.pw_uid, account.pw_gid)
         return path
 
+    def make_script(self, name, text):
+        path = self.directory / name
+        path.write_text(f"#!/bin/sh -e\n{text}\n")
+        path.chmod(0o755)
+        return path
+
     def inside(self, path):
         """`path` as the lab's processes see it, mounts of their own included."""
         return Path(f"/proc/{self.pid}/root{path}")

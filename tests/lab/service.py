@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+from contextlib import contextmanager
 
 from tests.lab.support import SLOWDOWN, wait_for
 
@@ -54,6 +55,14 @@ class Service:
     def restart(self):
         self.stop()
         return self.start()
+
+    @contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def log(self):
         return self.log_path.read_text(errors="replace")

@@ -75,8 +75,9 @@ def receive(name="main"):
 def request(path, times=1, name="main", **options):
     replies = []
     for _ in range(times):
+        start = time.perf_counter()
         send(path, name=name, **options)
-        replies.append(receive(name))
+        replies.append({**receive(name), "seconds": time.perf_counter() - start})
     return replies
 
 
@@ -98,10 +99,15 @@ def poll_consul(period=5):
         time.sleep(period)
 
 
+def _own_file(path):
+    """A relative path lies in the task's own directory, under any driver."""
+    return os.path.join(os.environ.get("NOMAD_TASK_DIR", "."), path)
+
+
 def sync(path, fsyncs=0, fdatasyncs=0):
     """Returns the seconds spent in the calls."""
     seconds = 0
-    with open(path, "ab", buffering=0) as file:
+    with open(_own_file(path), "ab", buffering=0) as file:
         for call in [os.fsync] * fsyncs + [os.fdatasync] * fdatasyncs:
             file.write(b"x" * 4096)
             start = time.perf_counter()
@@ -180,14 +186,14 @@ def hold_memory(megabytes):
 
 def write_and_read_back(path, megabytes):
     """Both reach the disk: the file is synced, and dropped from the page cache in between."""
-    with open(path, "w+b", buffering=0) as file:
+    with open(_own_file(path), "w+b", buffering=0) as file:
         for _ in range(megabytes):
             file.write(os.urandom(1 << 20))
         os.fsync(file)
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         file.seek(0)
         file.read()
-    os.unlink(path)
+    os.unlink(_own_file(path))
 
 
 def usage():
