@@ -35,7 +35,7 @@ EXECUTOR_SCANS_PER_SECOND = 0.5
 PROC_SCANS_PER_SECOND = 5
 
 # statedb-syncs: either limit.
-# A commit is two syncs. A settled client commits a few times a minute, and starting an allocation about ten.
+# A commit is two syncs. A settled client commits a few times a minute, and starting an allocation takes 12 to 20.
 STATEDB_SYNCS_PER_SECOND = 2
 # The share of the time that the agent waits for those syncs. Every other state change queues behind them.
 STATEDB_SYNC_TIME_SHARE = 0.2
@@ -68,3 +68,14 @@ OVERHEAD_MEMORY_BYTES = 2 * 2**30
 AGENT_MEMORY_GROWTH_RATIO = 1.5
 AGENT_MEMORY_GROWTH_BYTES = 256 * 2**20
 AGENT_MEMORY_GROWTH_SECONDS = 6 * 3600
+
+# The rest is for `diagnose`, which sees single tasks and can watch for only a few seconds.
+# A rate needs this many events: one `curl` or `ps` in a short window is not polling.
+REPEATS = 4
+# A rate this many times its limit is critical.
+CRITICAL_FACTOR = 10
+# A deployment is no finding: the syncs of this many new allocations are left out, at this many each.
+ROUTINE_ALLOCATIONS = 20
+STATEDB_SYNCS_PER_ALLOCATION = 60
+# Nomad's default. Nobody chose it, so leaving it unused is no finding, however many tasks do.
+DEFAULT_CPU_RESERVATION_HERTZ = 100_000_000

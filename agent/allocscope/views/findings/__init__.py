@@ -1,0 +1,1 @@
+"""The rules of `diagnose`. Each looks at a window and returns a finding or nothing."""
