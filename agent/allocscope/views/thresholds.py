@@ -35,7 +35,7 @@ EXECUTOR_SCANS_PER_SECOND = 0.5
 PROC_SCANS_PER_SECOND = 5
 
 # statedb-syncs: either limit.
-# A commit is two syncs. A settled client commits a few times a minute, and starting an allocation takes 12 to 20.
+# A commit is two syncs. A settled client commits a few times a minute; a new allocation, 12 to 20 times.
 STATEDB_SYNCS_PER_SECOND = 2
 # The share of the time that the agent waits for those syncs. Every other state change queues behind them.
 STATEDB_SYNC_TIME_SHARE = 0.2

@@ -17,7 +17,8 @@ from allocscope.views.window import Window
 
 # A figure takes four cells and the space before it.
 FIGURE_WIDTH = 5
-_NAME_WIDTH = 18
+# Further columns show only if they leave the name this much.
+_ROOMY_NAME_WIDTH = 30
 _ROLE_WIDTH = 8
 _SHORT_ROLES = {"docker_logger": "dockerlg"}
 
@@ -117,13 +118,13 @@ class Table:
         self._grouping = choice.grouping
         self._pid_width = max(5, len(str(max((row.pid or 0 for row in rows), default=0))))
         room = width - len(self._identity("", "", ""))
-        longest = max([4, *(cell_len(printable(self._name(row))) for row in rows)])
         shown = {name for name, column in COLUMNS.items() if column.always or name == choice.sort}
         for name in COLUMNS:
-            if room - FIGURE_WIDTH * len(shown | {name}) >= max(_NAME_WIDTH, min(longest, 2 * _NAME_WIDTH)):
+            if room - FIGURE_WIDTH * len(shown | {name}) >= _ROOMY_NAME_WIDTH:
                 shown.add(name)
         self.columns = {name: column for name, column in COLUMNS.items() if name in shown}
-        self._name_width = max(4, min(room - FIGURE_WIDTH * len(shown), max(longest, _NAME_WIDTH)))
+        longest = max([_ROOMY_NAME_WIDTH, *(cell_len(printable(self._name(row))) for row in rows)])
+        self._name_width = max(4, min(room - FIGURE_WIDTH * len(shown), longest))
 
     def heading(self) -> list[str]:
         name = {"owner": "JOB/TASK", "role": "ROLE"}.get(self._grouping, "JOB")

@@ -84,9 +84,8 @@ def proc_scans(window: Window) -> Finding | None:
     opens = window.increase(metrics.PROC_OPENS).by_owner()
     cpu = window.increase(metrics.CPU_SECONDS).by_owner()
     total = sum(by_role[role] for role in roles)
-    evidence = [
-        f"They open {number(sum(opens.get(owner, 0) for owner in scans) / window.seconds)} files a second there"
-    ]
+    opened = sum(opens.get(owner, 0) for owner in scans) / window.seconds
+    evidence = [f"They open {number(opened)} files a second there"]
     if not window.probe_problem("usage"):
         evidence[0] += f", and use {sum(cpu.get(owner, 0) for owner in scans) / window.seconds:.1%} of a core"
     advice = for_version(window, _HISTORY, _ANY_VERSION) if executor_excess >= 1 else []
