@@ -3,8 +3,10 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.lab.sandbox import Lab
-from tests.lab.support import SLOWDOWN, Unavailable
+pytest.register_assert_rewrite("tests.lab")
+
+from tests.lab.sandbox import Lab  # noqa: E402
+from tests.lab.support import SLOWDOWN, Unavailable  # noqa: E402
 
 SKIPS_FORBIDDEN = bool(os.environ.get("CI") or os.environ.get("ALLOCSCOPE_REQUIRE_LIVE"))
 

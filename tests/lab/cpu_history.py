@@ -54,7 +54,9 @@ def allocations(groups):
 
 def serve(lab, groups):
     """A Prometheus that holds the month."""
-    name = f"cpu-history-{groups}x{COUNT}-{DAYS}d-{SCRAPE_SECONDS}s"
+    # One level down, as the guest gets a copy of everything at the top of the cache.
+    (programs.CACHE / "cpu-history").mkdir(parents=True, exist_ok=True)
+    name = f"cpu-history/{groups}x{COUNT}-{DAYS}d-{SCRAPE_SECONDS}s"
     blocks = programs._cached(name, lambda directory: _record(groups, directory))
     prometheus = Prometheus(lab, flags=FLAGS)
     prometheus.stop()

@@ -121,6 +121,15 @@ def list_directory(path="/proc", times=1):
         os.listdir(path)
 
 
+def list_in_small_reads(path="/proc"):
+    """One listing, in many reads. Returns how many."""
+    directory, buffer, reads = os.open(path, os.O_RDONLY), ctypes.create_string_buffer(256), 0
+    while ctypes.CDLL(None).getdents64(directory, buffer, len(buffer)) > 0:
+        reads += 1
+    os.close(directory)
+    return reads
+
+
 def open_files(paths):
     """Returns how many of them opened."""
     opened = 0

@@ -1,0 +1,78 @@
+"""The Nomad agent's own calls, and on whose behalf it makes them, against Consul's log of requests."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from tests.lab import jobs, programs
+from tests.lab.host import Host
+from tests.lab.support import wait_for
+
+SCRIPT = 'ls /proc > /dev/null; echo >> "$NOMAD_TASK_DIR/checked"'
+
+
+def with_service(job_id):
+    check = {
+        "Type": "script",
+        "Command": str(programs.system("busybox")),
+        "Args": ["sh", "-c", SCRIPT],
+        "Interval": 10**9,
+        "Timeout": 30 * 10**9,
+    }
+    return jobs.service(job_id, Services=[{"Name": job_id, "Checks": [{"Name": "alive", **check}]}])
+
+
+def served(consul, method, path):
+    """What follows `path` in each request that Consul has logged."""
+    return re.findall(rf'Request finished: method={method} url="?{path}([^\s?"]*)', consul.log())
+
+
+# Later Nomads ask for a newer Consul than the packaged one.
+@pytest.mark.parametrize("version", ["1.3.14", pytest.param("1.6.3", marks=pytest.mark.slow)])
+def test_registration_checks_and_deregistration_carry_their_allocation(lab, version):
+    host = Host(lab, version, consul={"config": {"log_level": "debug"}})
+    both = [with_service("first"), with_service("second")]
+    allocs = [host.cluster.run(job)[0] for job in both]
+
+    def two_checks():
+        checks = host.consul.get("/v1/agent/checks")
+        return len(checks) == 2 and {id: check["ServiceID"] for id, check in checks.items()}
+
+    service_of_check = wait_for(two_checks, "both checks")
+    alloc_of_check = {id: next(a for a in allocs if a in service) for id, service in service_of_check.items()}
+
+    def updates():
+        return Counter(alloc_of_check[id] for id in served(host.consul, "PUT", "/v1/agent/check/update/"))
+
+    wait_for(lambda: all(updates()[alloc] >= 3 for alloc in allocs), "three updates of each check")
+    for job in both:
+        host.cluster.stop_job(job)
+    wait_for(lambda: not host.consul.get("/v1/agent/services"), "deregistration")
+
+    def check(scrape):
+        def by_alloc(route):
+            return scrape.by("consul_requests_total", "alloc_id", role="agent", route=route)
+
+        assert by_alloc("/v1/agent/check/update/:id") == updates()
+        gone = served(host.consul, "PUT", "/v1/agent/service/deregister/")
+        assert by_alloc("/v1/agent/service/deregister/:id") == {
+            a: sum(a in id for id in gone) for a in allocs
+        }
+        for route in ("/v1/agent/service/register", "/v1/agent/check/register"):
+            assert set(by_alloc(route)) == set(allocs)
+            assert sum(by_alloc(route).values()) == len(served(host.consul, "PUT", route))
+        # Nothing proves for whom the agent asks this.
+        assert by_alloc("/v1/agent/self") == {"": len(served(host.consul, "GET", "/v1/agent/self"))}
+        assert set(by_alloc("/v1/agent/services")) == {""}
+
+        # A script check is the task's, not its executor's.
+        for alloc in allocs:
+            runs = (host.cluster.alloc_dir / alloc / "main/local/checked").read_text().count("\n")
+            assert scrape.sum("proc_scans_total", role="task", alloc_id=alloc) == runs >= 3
+        by_job = scrape.by(
+            "job_consul_requests_total", "nomad_job", role="agent", route="/v1/agent/check/update/:id"
+        )
+        assert by_job == {job["ID"]: updates()[alloc] for job, alloc in zip(both, allocs, strict=True)}
+
+    host.agent.eventually(check)
