@@ -17,10 +17,13 @@ SETTINGS = "etc/allocscope/allocscope.env"
 # -I: neither the environment nor the working directory can put code into a privileged process.
 LAUNCHER = """\
 #!{home}/bin/python3 -IBXfaulthandler
+import os
 import sys
 
 from allocscope.cli import main
 
+# The bundled ncurses knows no terminal by itself.
+os.environ.setdefault("TERMINFO_DIRS", "/etc/terminfo:/lib/terminfo:/usr/share/terminfo")
 sys.exit(main())
 """
 # The bundled OpenSSL trusts what the host does: Debian keeps a directory, Red Hat a file.

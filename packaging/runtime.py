@@ -16,11 +16,12 @@ PYTHON = "3.11"
 OLDEST_GLIBC = (2, 34)
 
 _UNUSED_MODULES = (
-    "config-* curses dbm distutils ensurepip idlelib lib2to3 pydoc_data site-packages test tkinter "
+    "config-* dbm distutils ensurepip idlelib lib2to3 pydoc_data site-packages test tkinter "
     "turtle.py turtledemo venv wsgiref xmlrpc"
 )
 _UNUSED_EXTENSIONS = (
-    "_codecs_* _crypt _ctypes_test _curses* _dbm _test* _tkinter _xx* audioop nis ossaudiodev readline xx*"
+    "_codecs_* _crypt _ctypes_test _curses_panel _dbm _test* _tkinter _xx* audioop nis ossaudiodev readline "
+    "xx*"
 )
 # glibc, and the unwinder that it loads itself, are the target host's.
 _HOST_LIBRARY = re.compile(r"(ld-linux.*|lib(c|dl|gcc_s|m|pthread|resolv|rt|util))\.so\.\d")

@@ -15,6 +15,10 @@ _REMEDIES = {
 _BACKLOG = 1024
 
 
+class AddressInUse(UserError):
+    pass
+
+
 def listen(address: str) -> socket.socket:
     match = _ADDRESS.fullmatch(address)
     if match is None or int(match[3]) > 65535:
@@ -27,7 +31,8 @@ def listen(address: str) -> socket.socket:
     except OSError as error:
         cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
         remedy = _REMEDIES.get(error.errno or 0, "give --web.listen-address an address of this host")
-        raise UserError(f"cannot listen on {address!r}: {cause}; {remedy}") from None
+        kind = AddressInUse if error.errno == errno.EADDRINUSE else UserError
+        raise kind(f"cannot listen on {address!r}: {cause}; {remedy}") from None
     listener.setblocking(False)
     # Accepted sockets inherit these. The kernel keeps a connection to itself until the client speaks, and
     # buffers little for one that does not read: those buffers count against our memory limit.
