@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from allocscope.attribution.ledger import Ledger
 from allocscope.attribution.owner import Job, Owner
 from allocscope.exporter import metrics
+from allocscope.exporter.render import render_ledger, render_process
 from allocscope.exporter.server import Server
 from allocscope.views.sample import parse
 from allocscope.views.window import Window
@@ -83,7 +84,7 @@ class Host:
         for metric, values in self.gauges.items():
             ledger.gauge(metric, values)
         ledger.expire()
-        return render(ledger) + b"process_start_time_seconds %d\n" % self.started_at
+        return b"".join([*render_ledger(ledger, "alloc"), render_process(self.started_at)])
 
     def sample(self):
         return parse(self.scrape(), self.clock)
@@ -95,22 +96,6 @@ class Host:
         yield window
         self.clock += seconds
         window.extend(self.sample())
-
-
-def render(ledger):
-    families = [(metric, "", series) for metric, series in ledger.plain.items()]
-    for metric, sums in ledger.owned.items():
-        families += [(metric, "", sums.owner), (metric, "job_", sums.job), (metric, "node_", sums.node)]
-    return b"".join(
-        b"allocscope_%b%b %b\n"
-        % (
-            (level + metric.name).encode(),
-            b"{%b}" % key if key else b"",
-            str(value / SECOND if "seconds" in metric.name else value).encode(),
-        )
-        for metric, level, series in families
-        for key, value in series.items()
-    )
 
 
 @contextmanager

@@ -79,11 +79,11 @@ def under_reservation(window: Window) -> Finding | None:
         return None
     used = _hertz_used(window)
     reserved = window.now(metrics.CPU_RESERVED).by_owner()
-    from_the_start = values(window.first, metrics.CPU_RESERVED).by_owner()
+    throughout = window.pids.keys() - window.increase(metrics.TASK_STARTS).by_owner().keys()
     by_group: defaultdict[Allocation | str, dict[Owner, float]] = defaultdict(dict)
     for owner, hertz in reserved.items():
         idle = used.get(owner, 0) <= hertz * thresholds.CPU_UNDER_RATIO
-        if idle and owner in from_the_start and hertz > thresholds.DEFAULT_CPU_RESERVATION_HERTZ:
+        if idle and owner in throughout and hertz > thresholds.DEFAULT_CPU_RESERVATION_HERTZ:
             by_group[window.allocations.get(owner.alloc_id, owner.alloc_id)][owner] = hertz - used.get(
                 owner, 0
             )

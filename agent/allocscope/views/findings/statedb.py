@@ -48,7 +48,8 @@ _MANY_ALLOCATIONS = 50
 def statedb_syncs(window: Window) -> Finding | None:
     syncs = window.increase(metrics.FSYNCS, node=True).where(file="state.db").total()
     waited = window.increase(metrics.FSYNC_SECONDS, node=True).where(file="state.db").total()
-    arrivals = len(window.allocations) - len(values(window.first, metrics.ALLOC_INFO).by("alloc_id"))
+    started = window.increase(metrics.TASK_STARTS).by("alloc_id")
+    arrivals = len(started.keys() - values(window.first, metrics.ALLOC_INFO).by("alloc_id").keys())
     routine = min(arrivals, thresholds.ROUTINE_ALLOCATIONS) * thresholds.STATEDB_SYNCS_PER_ALLOCATION
     excess = max(
         times_over(window, syncs - routine, thresholds.STATEDB_SYNCS_PER_SECOND),

@@ -1,0 +1,1 @@
+"""The parts of `explain`: record stacks, name their addresses, and show them."""
