@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable, Mapping
 
-from allocscope.attribution.owner import Job, Owner
+from allocscope.attribution.owner import Job, Owner, Role
 from allocscope.exporter.labels import label_text
-from allocscope.exporter.metrics import DROPPED, OWNER_LABELS, Metric
+from allocscope.exporter.metrics import DROPPED, DURATION_BOUNDS, OWNER_LABELS, Metric
 
 OWNER_LINGER_SECONDS = 300
 JOB_LINGER_SECONDS = 3600
@@ -27,6 +27,36 @@ class Sums:
         self.owner: Series = {}
         self.job: Series = {}
         self.node: Series = {}
+
+
+class Total:
+    __slots__ = ("value",)
+
+    def __init__(self) -> None:
+        self.value = 0
+
+    def add(self, amount: int) -> None:
+        self.value += amount
+
+
+class Histogram:
+    """Its buckets are not cumulative; the last is for what exceeds every bound."""
+
+    def __init__(self) -> None:
+        self.buckets = [Total() for _ in range(len(DURATION_BOUNDS) + 1)]
+        self.sum = Total()
+
+
+class PlainCounter:
+    __slots__ = ("key", "series")
+
+    def __init__(self, series: Series, key: bytes) -> None:
+        self.series = series
+        self.key = key
+        series.setdefault(key, 0)
+
+    def add(self, amount: int) -> None:
+        self.series[self.key] += amount
 
 
 class JobAccount:
@@ -84,6 +114,7 @@ class Ledger:
         self.clock = clock
         self.owned: dict[Metric, Sums] = {}
         self.plain: dict[Metric, Series] = {}
+        self.histograms: dict[Metric, dict[bytes, Histogram]] = {}
         self._accounts: dict[Owner, Account] = {}
         self._unnamed: dict[str, Account] = {}
         self._accounts_of: dict[str, list[Account]] = {}
@@ -119,6 +150,15 @@ class Ledger:
         series[key] = series.get(key, 0) + amount
         if metric.level == "job":
             self._job_counters[metric, key] = self.clock()
+
+    def counter(self, metric: Metric, *labels: str) -> PlainCounter:
+        """A plain series that stays for good; for labels from a closed set."""
+        return PlainCounter(self.plain.setdefault(metric, {}), label_text(metric.labels, labels))
+
+    def histogram(self, metric: Metric, *labels: str) -> Histogram:
+        """It stays for good; for labels from a closed set."""
+        histograms, key = self.histograms.setdefault(metric, {}), label_text(metric.labels, labels)
+        return histograms.get(key) or histograms.setdefault(key, Histogram())
 
     def replace(
         self, metric: Metric, rows: Mapping[tuple[str, ...], int], extra_labels: tuple[str, ...] = ()
@@ -159,11 +199,11 @@ class Ledger:
         account.last_active = self.clock()
         return account
 
-    def unnamed(self, owner: Owner) -> Account:
+    def unnamed(self, role: Role) -> Account:
         """The account for loads of which only the role is known. They count at the node level alone."""
-        if owner.role not in self._unnamed:
-            self._unnamed[owner.role] = Account(Owner(owner.role), listed=False)
-        return self._unnamed[owner.role]
+        if role not in self._unnamed:
+            self._unnamed[role] = Account(Owner(role), listed=False)
+        return self._unnamed[role]
 
     def cell(self, account: Account, metric: Metric, *labels: str) -> Cell:
         """The series to add to, which appears with this call. Hold the account for as long as it is kept."""
@@ -187,7 +227,9 @@ class Ledger:
         now = self.clock()
         gauged = {owner for values in self._gauges.values() for owner, value in values.items() if value}
         for account in list(self._accounts.values()):
-            if account.holders or account.owner in gauged:
+            if account.holders:
+                continue
+            if account.owner in gauged:
                 account.last_active = now
             elif now - account.last_active >= OWNER_LINGER_SECONDS:
                 self._close(account)

@@ -67,6 +67,7 @@ NODE_INFO = _plain(
     "node_info", "gauge", "Each Nomad client on this host.", "node_id", "node_name", "nomad_version"
 )
 TASK_STARTS = _owned("task_starts_total", "Task starts, restarts included.")
+TASK_LOOP_STARTS = _owned("task_loop_starts_total", "Starts of a task that is in a restart loop.")
 
 CONSUL_REQUESTS = _owned(
     "consul_requests_total",

@@ -1,0 +1,74 @@
+# Each target installs what it needs, on Debian 12+ or Ubuntu 24.04+. `make help` lists them.
+PYTHON ?= /usr/bin/python3
+VENV := .venv
+RUN_VENV := .venv-run
+# Names of benchmarks in tests/bench/; all of them if empty.
+BENCH ?=
+
+.DEFAULT_GOAL := help
+.PHONY: help run test test-all lint venv system-packages demo bench wheel lock clean
+
+help: ## list the targets
+	@grep -h '^[a-z-]*:.*## ' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | expand -t 14
+
+# Installs those of the given Debian packages that are missing.
+define apt-install
+	@missing=$$(for package in $(1); do \
+		dpkg-query -W -f '$${db:Status-Status}' $$package 2>/dev/null | grep -qx installed || echo $$package; done); \
+	if [ -n "$$missing" ]; then \
+		apt-get update -qq; \
+		DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y -qq --no-install-recommends $$missing; \
+	fi
+endef
+
+run: ## start the agent (root); pass flags as ARGS="..."
+	$(call apt-install,python3-venv libbpf1 clang)
+	@test -x $(RUN_VENV)/bin/pip || $(PYTHON) -m venv $(RUN_VENV)
+	@$(RUN_VENV)/bin/pip install -q .
+	exec $(RUN_VENV)/bin/allocscope run $(ARGS)
+
+system-packages:
+	$(call apt-install,python3-venv libbpf1 clang git $(shell sed 's/#.*//' tests/apt-packages.txt))
+
+$(VENV)/installed: pyproject.toml requirements-dev.txt | system-packages
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q -r requirements-dev.txt
+	$(VENV)/bin/pip install -q --no-deps -e .
+	touch $@
+
+$(VENV)/probes: $(wildcard bpf/*) hatch_build.py $(VENV)/installed
+	$(VENV)/bin/python hatch_build.py
+	touch $@
+
+venv: $(VENV)/probes ## make the development environment in .venv, and compile the probes into it
+
+lint: venv ## ruff, mypy, and clang with warnings as errors
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+test: lint ## lint, test against real Nomad, Consul and Prometheus, and boot Linux 6.1 (root)
+	$(MAKE) --no-print-directory vm-smoke
+	ALLOCSCOPE_REQUIRE_LIVE=1 $(VENV)/bin/pytest -q -m 'not slow' --durations=10
+
+test-all: lint ## the same tests and the slow ones, without the guest (root)
+	ALLOCSCOPE_REQUIRE_LIVE=1 $(VENV)/bin/pytest -q
+
+demo: venv ## run five loads on a real Nomad, and show who causes each (root)
+	$(VENV)/bin/python -m tests.lab.demo $(ARGS)
+
+bench: venv ## measure the cost beside the peers (root); BENCH="scrape hooks" picks some
+	$(VENV)/bin/python -m tests.bench $(BENCH)
+
+wheel: venv ## build the wheel, with the probes in it, into dist/
+	$(VENV)/bin/python -m build --wheel
+
+lock: venv ## lock the development dependencies anew
+	$(VENV)/bin/pip install -q uv
+	$(VENV)/bin/uv pip compile -q --python-version 3.11 --universal --no-header --no-annotate \
+		--extra report --group dev pyproject.toml -o requirements-dev.txt
+
+clean: ## remove what was built in the checkout
+	rm -rf $(VENV) $(RUN_VENV) build dist agent/allocscope/kernel/objects
+
+include packaging/packaging.mk tests/vm/vm.mk

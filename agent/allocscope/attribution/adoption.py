@@ -1,0 +1,115 @@
+"""Gives ids to processes whose start was not seen, by the rules that the kernel applies at fork and exec."""
+
+from collections.abc import Callable, Iterable
+
+from allocscope.attribution import ids
+from allocscope.attribution.births import Process
+from allocscope.attribution.claims import LOGGERS, Claims, claimed_role
+from allocscope.attribution.owner import Owner, Role
+from allocscope.attribution.registry import Registry
+from allocscope.nomad import paths
+
+HOST = 0
+
+
+class Adoption:
+    """One pass over the process tree, oldest first, so that identity flows from the outside in."""
+
+    def __init__(self, claims: Claims, registry: Registry, admit: Callable[[int, Owner, int], None]) -> None:
+        self._claims = claims
+        self._procfs = claims.procfs
+        self._registry = registry
+        self._admit = admit
+        self._id_of_pid: dict[int, int] = {}
+        self._tasks: dict[Owner, int] = {}
+        self._task_of_cgroup: dict[str, int] = {}
+        self.containers: dict[str, int] = {}
+
+    def assign(
+        self, processes: Iterable[Process], undecided: Callable[[Process], bool]
+    ) -> dict[Process, int]:
+        """The new id of each process whose id has to change."""
+        changes = {}
+        for process in sorted(processes):
+            owner_id = self._decide(process) if undecided(process) else process.owner_id
+            self._id_of_pid[process.pid] = owner_id
+            if (owner := self._registry.owner(owner_id)) and owner.role in ("executor", "task"):
+                self._tasks[owner._replace(role="task")] = ids.task_of(owner_id)
+            if owner_id != process.owner_id:
+                changes[process] = owner_id
+        return changes
+
+    def _decide(self, process: Process) -> int:
+        parent_id = self._id_of_pid.get(process.parent_pid, HOST)
+        parent_role = ids.role_of(parent_id)
+        if parent_role == "task":
+            return parent_id
+        if parent_role == "executor":
+            return self._executors_child(process, parent_id)
+        arguments = self._procfs.arguments(process.pid)
+        if parent_role == "runtime":
+            if container_id := paths.container_of_cgroups(self._procfs.cgroups(process.pid)):
+                if owner_id := self._container(container_id):
+                    return owner_id
+                parent_id = HOST
+        elif parent_id == HOST and (owner_id := self._strayed_from_task(process, arguments)):
+            return owner_id
+        return self._by_claim(process, arguments, parent_id) or parent_id
+
+    def _executors_child(self, process: Process, executor_id: int) -> int:
+        if process.command == "pgrep":
+            group = self._procfs.group_and_session(process.pid)[0]
+            if group == self._procfs.group_and_session(process.parent_pid)[0]:
+                return executor_id
+        if cgroup := paths.private_cgroup(self._procfs.cgroups(process.pid)):
+            self._task_of_cgroup[cgroup] = ids.task_of(executor_id)
+        return ids.task_of(executor_id)
+
+    def _container(self, container_id: str) -> int:
+        if container_id not in self.containers:
+            owner = self._claims.container(container_id)
+            self.containers[container_id] = self._mint(owner, 0, "task") if owner else HOST
+        return self.containers[container_id]
+
+    def _strayed_from_task(self, process: Process, arguments: list[str]) -> int:
+        """A task's process that lost its parent keeps the task's cgroup, session or log."""
+        cgroups = self._procfs.cgroups(process.pid)
+        if owner_id := self._task_of_cgroup.get(paths.private_cgroup(cgroups) or ""):
+            # Before 1.7 on cgroup v2, a restarted task's executor joins the cgroup of the one before it.
+            if not self._is_executor_of(process, arguments, self._registry.owner(owner_id)):
+                return owner_id
+            return HOST
+        leader_id = self._id_of_pid.get(self._procfs.group_and_session(process.pid)[1], HOST)
+        if ids.role_of(leader_id) in ("executor", "task"):
+            return ids.task_of(leader_id)
+        named = paths.task_of_cgroups(cgroups)
+        owner = Owner("task", *named) if named else self._claims.task_by_output(process.pid)
+        if not owner or self._is_executor_of(process, arguments, owner):
+            return HOST
+        return self._tasks.get(owner) or self._mint(owner, 0, "task")
+
+    def _is_executor_of(self, process: Process, arguments: list[str], task: Owner | None) -> bool:
+        """Older executors sit in their task's cgroup."""
+        if arguments[:1] != ["executor"] or len(arguments) < 2 or not task:
+            return False
+        argument = paths.parse_executor_argument(arguments[1])
+        if not argument or argument.path[1:] != (task.alloc_id, task.task):
+            return False
+        return self._claims.is_nomad(process.pid, process.command)
+
+    def _by_claim(self, process: Process, arguments: list[str], parent_id: int) -> int:
+        role = claimed_role(arguments, process.command, process.uid)
+        from_agent = ids.role_of(parent_id) == "agent"
+        owner = role and self._claims.judge(
+            role, process.pid, process.uid, process.command, arguments, from_agent=from_agent
+        )
+        if not owner:
+            return HOST
+        if owner.role in LOGGERS:
+            owner = self._claims.logger_by_open_files(owner.role, process.pid) or owner
+        return self._mint(owner, process.pid, owner.role)
+
+    def _mint(self, owner: Owner, pid: int, role: Role) -> int:
+        owner_id = self._registry.mint(role)
+        self._admit(owner_id, owner, pid)
+        return owner_id

@@ -1,0 +1,29 @@
+"""The owner ids that the kernel mints, as bpf/owner.h lays them out."""
+
+from typing import get_args
+
+from allocscope.attribution.owner import Role
+
+ROLES: tuple[Role, ...] = get_args(Role)
+ROLE_BITS = 3
+KERNEL_THREADS = 1 << ROLE_BITS
+OTHER_HOST_PROCESSES = 2 << ROLE_BITS
+FIRST_PYTHON_SERIAL = 1 << 28
+
+# The `table` label of dropped_total for each of the kernel's tallies.
+TALLIES = (
+    *("identities", "births", "host_names", "containers", "census"),
+    *("consul", "sockets", "services", "fsync", "procscan", "usage"),
+)
+
+
+def role_of(owner_id: int) -> Role:
+    return ROLES[owner_id & (1 << ROLE_BITS) - 1]
+
+
+def make_id(serial: int, role: Role) -> int:
+    return serial << ROLE_BITS | ROLES.index(role)
+
+
+def task_of(executor_id: int) -> int:
+    return make_id(executor_id >> ROLE_BITS, "task")

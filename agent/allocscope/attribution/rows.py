@@ -1,0 +1,105 @@
+"""Turns the running totals of a kernel table into ledger entries, spending time only on rows that changed."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Protocol
+
+from allocscope.attribution.ledger import Account
+from allocscope.attribution.registry import Identity, Registry
+
+OWNER_MASK = 0xFFFFFFFF
+DETAIL_SHIFT = 32
+
+
+class Sink(Protocol):
+    def add(self, amount: int) -> None: ...
+
+
+class Fanout:
+    """A column that feeds several series, or none."""
+
+    __slots__ = ("sinks",)
+
+    def __init__(self, *sinks: Sink) -> None:
+        self.sinks = sinks
+
+    def add(self, amount: int) -> None:
+        for sink in self.sinks:
+            sink.add(amount)
+
+
+# Given an account, a row's detail and a column, makes the series that the column feeds.
+Router = Callable[[Account, int, int], Sink]
+
+
+class _Row:
+    __slots__ = ("account", "identity", "seen", "sinks")
+
+    def __init__(self, identity: Identity, columns: int) -> None:
+        self.identity = identity
+        self.account: Account | None = None
+        self.seen: Sequence[int] = (0,) * columns
+        self.sinks: list[Sink | None] = []
+
+
+class Rows:
+    """A key is an owner id with a detail above it. The values are totals, or for a gauge present levels."""
+
+    def __init__(self, registry: Registry, route: Router, *, gauge: bool = False) -> None:
+        self._registry = registry
+        self._route = route
+        self._gauge = gauge
+        self._rows: dict[int, _Row] = {}
+
+    def update(self, readings: Iterable[tuple[int, Sequence[int]]]) -> None:
+        rows, now = self._rows, self._registry.ledger.clock()
+        for key, values in readings:
+            row = rows.get(key)
+            if row is None:
+                row = rows[key] = _Row(self._registry.resolve(key & OWNER_MASK), len(values))
+            elif row.seen == values:
+                continue
+            identity = row.identity
+            identity.last_active = now
+            account = row.account
+            if account is None or account is not identity.account:
+                account = self._bind(key, row)
+                if account is None:
+                    continue
+            seen, sinks = row.seen, row.sinks
+            for column, value in enumerate(values):
+                if value != seen[column]:
+                    sink = sinks[column]
+                    if sink is None:
+                        sink = sinks[column] = self._route(account, key >> DETAIL_SHIFT, column)
+                    sink.add(value - seen[column])
+            row.seen = values
+
+    def keep_only(self, keys: Collection[int]) -> None:
+        """For a gauge: the other rows fall to zero."""
+        now = self._registry.ledger.clock()
+        for key in self._rows.keys() - keys:
+            row = self._rows.pop(key)
+            row.identity.last_active = now
+            self._take_back(row)
+
+    def forget(self, owner_ids: Collection[int]) -> list[int]:
+        """Returns the keys that were forgotten."""
+        keys = [key for key in self._rows if key & OWNER_MASK in owner_ids]
+        for key in keys:
+            del self._rows[key]
+        return keys
+
+    def _bind(self, key: int, row: _Row) -> Account | None:
+        """Point a row at its owner's account. What was counted before the name came is never moved."""
+        if self._gauge:
+            self._take_back(row)
+        row.account = self._registry.resolve(key & OWNER_MASK).account
+        row.sinks = [None] * len(row.seen)
+        return row.account
+
+    @staticmethod
+    def _take_back(row: _Row) -> None:
+        for sink, value in zip(row.sinks, row.seen, strict=False):
+            if sink:
+                sink.add(-value)
+        row.seen = (0,) * len(row.seen)

@@ -1,0 +1,195 @@
+"""Objects, maps, links and iterators. Nothing is pinned, so all of it goes when the process does."""
+
+import ctypes
+import errno
+import os
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from allocscope.errors import UserError
+from allocscope.kernel.libbpf import RING_CALLBACK, libbpf, pointer, status
+
+OBJECTS = Path(__file__).parent / "objects" / os.uname().machine
+_BATCH_ROWS = 512
+_RECURSION_MISSES = struct.Struct("208xQ")  # in struct bpf_prog_info
+
+
+class Map:
+    def __init__(self, handle: int, name: str) -> None:
+        self.name = name
+        self.fd: int = libbpf().bpf_map__fd(handle)
+        self.key_size: int = libbpf().bpf_map__key_size(handle)
+        self.value_size: int = libbpf().bpf_map__value_size(handle)
+
+    def get(self, key: bytes) -> bytes | None:
+        value = ctypes.create_string_buffer(self.value_size)
+        return None if libbpf().bpf_map_lookup_elem(self.fd, key, value) else value.raw
+
+    def put(self, key: bytes, value: bytes) -> bool:
+        """False if it does not fit."""
+        assert (len(key), len(value)) == (self.key_size, self.value_size)
+        return not libbpf().bpf_map_update_elem(self.fd, key, value, 0)
+
+    def delete(self, key: bytes) -> None:
+        libbpf().bpf_map_delete_elem(self.fd, key)
+
+    def dump(self, *, empty: bool = False) -> tuple[bytes, bytes]:
+        """All keys and all values, packed in the same order."""
+        read = libbpf().bpf_map_lookup_and_delete_batch if empty else libbpf().bpf_map_lookup_batch
+        key_buffer = ctypes.create_string_buffer(_BATCH_ROWS * self.key_size)
+        value_buffer = ctypes.create_string_buffer(_BATCH_ROWS * self.value_size)
+        position = ctypes.byref(ctypes.c_uint64())
+        keys: list[bytes] = []
+        values: list[bytes] = []
+        while True:
+            count = ctypes.c_uint32(_BATCH_ROWS)
+            result = read(
+                self.fd,
+                position if keys else None,
+                position,
+                key_buffer,
+                value_buffer,
+                ctypes.byref(count),
+                None,
+            )
+            if result != -errno.ENOENT:
+                status(result, f"read the map {self.name}")
+            keys.append(ctypes.string_at(key_buffer, count.value * self.key_size))
+            values.append(ctypes.string_at(value_buffer, count.value * self.value_size))
+            if result:
+                return b"".join(keys), b"".join(values)
+
+    def items(self, value_format: str) -> Iterator[tuple[bytes, tuple[Any, ...]]]:
+        keys, values = self.dump()
+        for (key,), value in zip(
+            struct.iter_unpack(f"{self.key_size}s", keys),
+            struct.iter_unpack(value_format, values),
+            strict=True,
+        ):
+            yield key, value
+
+
+class BpfObject:
+    """One compiled file of bpf/. Configure it, load it, then attach its programs by name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        path = OBJECTS / f"{name}.bpf.o"
+        if not path.exists():
+            raise UserError(
+                f"this install has no {name} probe for {OBJECTS.name}; install allocscope's wheel"
+            )
+        library = libbpf()
+        self._handle = pointer(library.bpf_object__open_file(bytes(path), None), f"open the {name} probe")
+        self.programs = self._members(library.bpf_object__next_program, library.bpf_program__name)
+        self.maps = self._members(library.bpf_object__next_map, library.bpf_map__name)
+        self._links: list[int] = []
+        self._rings: list[tuple[int, object]] = []
+
+    def _members(
+        self, following: Callable[[int, int | None], int | None], name_of: Callable[[int], bytes]
+    ) -> dict[str, int]:
+        members, member = {}, None
+        while member := following(self._handle, member):
+            members[name_of(member).decode()] = member
+        return members
+
+    def set_constants(self, section: str, data: bytes) -> None:
+        result = libbpf().bpf_map__set_initial_value(self.maps[f".rodata.{section}"], data, len(data))
+        status(result, f"configure the {self.name} probe")
+
+    def resize(self, map_name: str, entries: int) -> None:
+        status(libbpf().bpf_map__set_max_entries(self.maps[map_name], entries), f"resize {map_name}")
+
+    def reuse(self, shared: Map) -> None:
+        status(libbpf().bpf_map__reuse_fd(self.maps[shared.name], shared.fd), f"share the map {shared.name}")
+
+    def skip(self, program: str) -> None:
+        libbpf().bpf_program__set_autoload(self.programs.pop(program), False)
+
+    def aim(self, program: str, function: str) -> None:
+        """Choose the kernel function of an fentry or fexit program."""
+        result = libbpf().bpf_program__set_attach_target(self.programs[program], 0, function.encode())
+        status(result, f"find the kernel function {function}")
+
+    def load(self) -> None:
+        status(libbpf().bpf_object__load(self._handle), f"load the {self.name} probe")
+
+    def map(self, name: str) -> Map:
+        return Map(self.maps[name], name)
+
+    def program_fd(self, program: str) -> int:
+        return status(libbpf().bpf_program__fd(self.programs[program]), f"find {program}")
+
+    def keep_link(self, link: int | None, program: str) -> int:
+        self._links.append(pointer(link, f"attach {program} of the {self.name} probe"))
+        return self._links[-1]
+
+    def attach(self, *programs: str) -> None:
+        for program in programs:
+            self.keep_link(libbpf().bpf_program__attach(self.programs[program]), program)
+
+    def attach_to_cgroup(self, program: str, cgroup: Path) -> None:
+        """Runs beside whatever else is attached there."""
+        descriptor = os.open(cgroup, os.O_RDONLY)
+        try:
+            self.keep_link(libbpf().bpf_program__attach_cgroup(self.programs[program], descriptor), program)
+        finally:
+            os.close(descriptor)
+
+    def iterator(self, program: str) -> Callable[[], bytes]:
+        """A function that runs the iterator once and returns what it wrote."""
+        link = self.keep_link(libbpf().bpf_program__attach(self.programs[program]), program)
+        link_fd = libbpf().bpf_link__fd(link)
+
+        def run() -> bytes:
+            with open(
+                status(libbpf().bpf_iter_create(link_fd), f"run {program}"), "rb", buffering=0
+            ) as output:
+                chunks = []
+                # None means that the kernel paused after a million objects.
+                while (chunk := output.read(1 << 15)) != b"":
+                    chunks.append(chunk or b"")
+                return b"".join(chunks)
+
+        return run
+
+    def ring(self, name: str) -> Callable[[], list[bytes]]:
+        """A function that takes what has arrived in a ring buffer. Poll the map's fd to wait for more."""
+        records: list[bytes] = []
+
+        def receive(_context: int, data: int, size: int) -> int:
+            records.append(ctypes.string_at(data, size))
+            return 0
+
+        callback = RING_CALLBACK(receive)
+        ring = pointer(libbpf().ring_buffer__new(self.map(name).fd, callback, None, None), f"map {name}")
+        self._rings.append((ring, callback))
+
+        def take() -> list[bytes]:
+            libbpf().ring_buffer__consume(ring)
+            taken = records.copy()
+            records.clear()
+            return taken
+
+        return take
+
+    def missed_runs(self) -> int:
+        """How often the kernel skipped one of the programs because it was already running on that CPU."""
+        total = 0
+        for program in self.programs:
+            info = ctypes.create_string_buffer(_RECURSION_MISSES.size)
+            size = ctypes.c_uint32(len(info))
+            libbpf().bpf_obj_get_info_by_fd(self.program_fd(program), info, ctypes.byref(size))
+            total += _RECURSION_MISSES.unpack(info)[0]
+        return total
+
+    def close(self) -> None:
+        while self._links:
+            libbpf().bpf_link__destroy(self._links.pop())
+        while self._rings:
+            libbpf().ring_buffer__free(self._rings.pop()[0])
+        libbpf().bpf_object__close(self._handle)
+        self._handle = 0

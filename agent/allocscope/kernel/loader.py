@@ -1,0 +1,118 @@
+"""Loads the probes so that they share their owner maps, and hooks system calls as cheaply as allowed."""
+
+import errno
+import logging
+import re
+import struct
+from collections.abc import Callable
+from typing import Literal
+
+from allocscope.kernel import syscalls
+from allocscope.kernel.bpf import BpfObject, Map
+from allocscope.kernel.libbpf import BpfError
+
+log = logging.getLogger(__name__)
+
+Hook = Literal["fentry", "tracepoint"]
+_SHARED_MAPS = ("identities", "host_names", "tallies", "census", "on_enter", "on_exit")
+# How bpf/syscall.h names the programs of one handler.
+_HANDLER = re.compile(r"(?P<attachment>[ft])(?P<side>in|out)(?P<bits>32|64)?_(?P<call>\w+)")
+
+
+def _handlers(probe: BpfObject) -> list[re.Match[str]]:
+    return [match for name in probe.programs if (match := _HANDLER.fullmatch(name))]
+
+
+class Loader:
+    def __init__(self, hook: Hook | None = None) -> None:
+        """With no `hook`, fentry is tried first."""
+        self._candidates: list[Hook] = [hook] if hook else ["fentry", "tracepoint"]
+        self._shared: dict[str, Map] = {}
+        self._dispatcher: BpfObject | None = None
+        self._dispatched: set[str] = set()
+        self._slots: dict[tuple[str, int], BpfObject] = {}
+        self.objects: list[BpfObject] = []
+        self.hooks: dict[str, Hook] = {}
+
+    def load(self, name: str, configure: Callable[[BpfObject], None] = lambda _: None) -> BpfObject:
+        """Load bpf/<name>.bpf.c and attach its system-call handlers. The caller attaches the rest."""
+        for hook in self._candidates[:-1]:
+            try:
+                return self._load(name, configure, hook)
+            except BpfError as error:
+                log.debug("%s, so trying tracepoints", error)
+                if not self.objects:
+                    self._candidates.remove(hook)
+        return self._load(name, configure, self._candidates[-1])
+
+    def unload(self, probe: BpfObject) -> None:
+        for (table, slot), holder in list(self._slots.items()):
+            if holder is probe:
+                self._shared[table].delete(struct.pack("I", slot))
+                del self._slots[table, slot]
+        self.objects.remove(probe)
+        if not self.objects:
+            self._shared.clear()
+        probe.close()
+
+    def close(self) -> None:
+        while self.objects:
+            self.unload(self.objects[-1])
+
+    def _load(self, name: str, configure: Callable[[BpfObject], None], hook: Hook) -> BpfObject:
+        probe = BpfObject(name)
+        self.objects.append(probe)
+        try:
+            configure(probe)
+            self._choose_programs(probe, hook)
+            for map_name in probe.maps.keys() & self._shared.keys():
+                probe.reuse(self._shared[map_name])
+            probe.load()
+            # The first probe makes the shared maps, and outlives the others.
+            if len(self.objects) == 1:
+                self._shared = {name: probe.map(name) for name in _SHARED_MAPS if name in probe.maps}
+            for handler in _handlers(probe):
+                self.hooks[name] = hook
+                if hook == "fentry":
+                    probe.attach(handler[0])
+                else:
+                    self._dispatch_to(probe, handler)
+        except BaseException:
+            self.unload(probe)
+            raise
+        return probe
+
+    def _choose_programs(self, probe: BpfObject, hook: Hook) -> None:
+        for handler in _handlers(probe):
+            if handler["attachment"] != hook[0] or (hook == "fentry" and not self._aim(probe, handler)):
+                probe.skip(handler[0])
+
+    @staticmethod
+    def _aim(probe: BpfObject, handler: re.Match[str]) -> bool:
+        """Returns whether this kernel has that way into the call."""
+        entries, bits = syscalls.entries(handler["call"]), int(handler["bits"])
+        if bits not in entries:
+            return False
+        # On arm64 one function may serve both word sizes, and must not be hooked twice.
+        if bits == 32 and 64 in entries and entries[32].function == entries[64].function:
+            return False
+        try:
+            probe.aim(handler[0], entries[bits].function)
+        except BpfError as error:
+            if bits == 32 and error.errno in (errno.ENOENT, errno.ESRCH):
+                return False
+            raise
+        return True
+
+    def _dispatch_to(self, probe: BpfObject, handler: re.Match[str]) -> None:
+        side = "enter" if handler["side"] == "in" else "exit"
+        table = self._shared[f"on_{side}"]
+        for entry in syscalls.entries(handler["call"]).values():
+            slot = entry.slot + (syscalls.SECOND_HANDLER if (table.name, entry.slot) in self._slots else 0)
+            if not table.put(struct.pack("I", slot), struct.pack("I", probe.program_fd(handler[0]))):
+                raise BpfError(f"hook {handler['call']}", errno.EINVAL)
+            self._slots[table.name, slot] = probe
+        if side not in self._dispatched:
+            self._dispatcher = self._dispatcher or self._load("dispatch", lambda _: None, "tracepoint")
+            self._dispatcher.attach(f"dispatch_{side}")
+            self._dispatched.add(side)

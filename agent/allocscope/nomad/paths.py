@@ -1,0 +1,75 @@
+"""Where Nomad's processes show their allocation: an executor's argument, a log FIFO, a cgroup."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+ALLOC_ID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_EXECUTOR_LOG = re.compile(rf"(.*)/({ALLOC_ID})/([^/]+)/(?:\3-)?executor\.out", re.DOTALL)
+_LOG_FIFO = re.compile(
+    rf"(.*)/({ALLOC_ID})/alloc/logs/\.([^/]+)\.std(?:out|err)\.fifo(?: \(deleted\))?", re.DOTALL
+)
+# Only root can make these; a user's own cgroups lie below user.slice.
+_TASK_CGROUP = re.compile(
+    rf"/nomad\.slice(?:/share\.slice|/reserve\.slice)?/({ALLOC_ID})\.([^/]+)\.scope|/nomad/({ALLOC_ID})\.([^/]+)"
+)
+_PRIVATE_CGROUP = re.compile(rf"(?:/[^/]+)*?/{ALLOC_ID}[^/]*")
+_CONTAINER_CGROUP = re.compile(r"/(?:docker-)?([0-9a-f]{64})(?:\.scope)?(?:/|$)")
+
+
+class TaskPath(NamedTuple):
+    alloc_dir: str
+    alloc_id: str
+    task: str
+
+
+class ExecutorArgument(NamedTuple):
+    path: TaskPath
+    core_hertz: int | None
+
+
+class _Compute(msgspec.Struct):
+    tc: int = 0
+    nc: int = 0
+
+
+class _ExecutorConfig(msgspec.Struct):
+    LogFile: str
+    Compute: _Compute | None = None
+
+
+def parse_executor_argument(argument: str) -> ExecutorArgument | None:
+    """A log file's path before Nomad 0.5.3, and from then on a JSON object that holds it."""
+    try:
+        config = msgspec.json.decode(argument, type=_ExecutorConfig) if argument[:1] == "{" else None
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    match = _EXECUTOR_LOG.fullmatch(config.LogFile if config else argument)
+    if not match:
+        return None
+    compute = config.Compute if config else None
+    hertz = compute.tc * 10**6 // compute.nc if compute and compute.tc > 0 and compute.nc > 0 else None
+    return ExecutorArgument(TaskPath(*match.groups()), hertz)
+
+
+def parse_log_fifo(path: str) -> TaskPath | None:
+    match = _LOG_FIFO.fullmatch(path)
+    return TaskPath(*match.groups()) if match else None
+
+
+def task_of_cgroups(cgroups: Sequence[str]) -> tuple[str, str] | None:
+    """The allocation and the task, where a cgroup's name holds them."""
+    for match in filter(None, map(_TASK_CGROUP.match, cgroups)):
+        return match[1] or match[3], match[2] or match[4]
+    return None
+
+
+def private_cgroup(cgroups: Sequence[str]) -> str | None:
+    """A cgroup that Nomad may have made for one task. Before 1.7 its name can be a random UUID."""
+    return next((match[0] for match in map(_PRIVATE_CGROUP.match, cgroups) if match), None)
+
+
+def container_of_cgroups(cgroups: Sequence[str]) -> str | None:
+    return next((match[1] for match in map(_CONTAINER_CGROUP.search, cgroups) if match), None)

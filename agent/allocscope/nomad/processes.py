@@ -1,0 +1,51 @@
+"""Reads a process's entries in /proc. A process may end at any moment, and then has nothing to show."""
+
+import os
+from collections.abc import Iterator
+
+
+class ProcFs:
+    def __init__(self, root: str = "/proc") -> None:
+        self.root = root
+
+    def _read(self, pid: int, name: str) -> str:
+        try:
+            with open(f"{self.root}/{pid}/{name}", "rb", buffering=0) as file:
+                return file.read(8192).decode(errors="replace")
+        except OSError:
+            return ""
+
+    def link(self, pid: int, name: str) -> str:
+        try:
+            return os.readlink(os.fsencode(f"{self.root}/{pid}/{name}")).decode(errors="replace")
+        except OSError:
+            return ""
+
+    def arguments(self, pid: int) -> list[str]:
+        """argv from its second word on."""
+        return self._read(pid, "cmdline").split("\0")[1:]
+
+    def cgroups(self, pid: int) -> list[str]:
+        return [line.split(":", 2)[-1] for line in self._read(pid, "cgroup").splitlines()]
+
+    def group_and_session(self, pid: int) -> tuple[int, int]:
+        fields = self._read(pid, "stat").rpartition(")")[2].split()
+        return (int(fields[2]), int(fields[3])) if fields else (0, 0)
+
+    def open_files(self, pid: int) -> Iterator[str]:
+        try:
+            descriptors = os.listdir(f"{self.root}/{pid}/fd")
+        except OSError:
+            return
+        for descriptor in descriptors:
+            yield self.link(pid, f"fd/{descriptor}")
+
+    def path(self, pid: int, path: str) -> str:
+        """A path as the process sees it, whatever this one's own mounts hide."""
+        return f"{self.root}/{pid}/root{path}"
+
+    def stat(self, pid: int, path: str) -> os.stat_result | None:
+        try:
+            return os.stat(self.path(pid, path))
+        except (OSError, ValueError):
+            return None

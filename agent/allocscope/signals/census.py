@@ -1,0 +1,79 @@
+"""What is alive now: each owner's PID, memory and orphans."""
+
+import mmap
+import struct
+from collections import Counter
+from collections.abc import Callable
+
+from allocscope.attribution import ids
+from allocscope.attribution.claims import LOGGERS
+from allocscope.attribution.ledger import Account
+from allocscope.attribution.owner import Owner
+from allocscope.attribution.registry import Registry
+from allocscope.attribution.rows import Rows, Sink
+from allocscope.exporter.metrics import MEMORY_ANON, MEMORY_RSS, MEMORY_SWAP, ORPHANS, PROCESS_INFO
+from allocscope.kernel.bpf import Map
+
+ORPHAN_SECONDS = 60
+# Two views of `struct headcount` in bpf/census.h.
+_MEMORY = struct.Struct("3Q16x")
+_WORDS, _PID_WORD, _PROCESSES_WORD = 10, 8, 9
+
+
+class _Pages:
+    __slots__ = ("sink",)
+
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+
+    def add(self, amount: int) -> None:
+        self.sink.add(amount * mmap.PAGESIZE)
+
+
+class Census:
+    def __init__(self, table: Map, walk: Callable[[], object], registry: Registry, *, memory: bool) -> None:
+        self._table = table
+        self._walk = walk
+        self._registry = registry
+        self._ledger = registry.ledger
+        self._memory = Rows(registry, self._route, gauge=True) if memory else None
+        self._processes: dict[int, int] = {}
+        self.oldest_pids: dict[int, int] = {}
+
+    def take(self) -> None:
+        self._walk()
+        keys, values = self._table.dump(empty=True)
+        owner_ids, words = memoryview(keys).cast("I").tolist(), memoryview(values).cast("I")
+        self.oldest_pids = dict(zip(owner_ids, words[_PID_WORD::_WORDS], strict=True))
+        self._processes = dict(zip(owner_ids, words[_PROCESSES_WORD::_WORDS], strict=True))
+        for owner_id in self.oldest_pids.keys() - self._registry.identities.keys():
+            self._registry.resolve(owner_id)
+        if self._memory:
+            self._memory.update(zip(owner_ids, _MEMORY.iter_unpack(values), strict=True))
+            self._memory.keep_only(self.oldest_pids.keys())
+
+    def publish(self, ended_for: Callable[[str, str], float | None]) -> None:
+        """`ended_for` says how many seconds ago an allocation's task ended."""
+        now, identities = self._ledger.clock(), self._registry.identities
+        pids: dict[bytes, int] = {}
+        orphans: Counter[Owner] = Counter()
+        for owner_id, pid in self.oldest_pids.items():
+            identity = identities[owner_id]
+            owner, account = identity.owner, identity.account
+            if not owner or not account or owner.role == "host":
+                continue
+            # An agent's or helper's children keep its id, and must not take its place when it has gone.
+            if pid == identity.pid or ids.role_of(owner_id) == "task":
+                pids[b'%b,pid="%d"' % (account.labels, pid)] = 1
+            if owner.task and owner.role != "runtime":
+                # By design a finished task's logger stays until the whole allocation ends.
+                ended = ended_for(owner.alloc_id, "" if owner.role in LOGGERS else owner.task)
+                if identity.superseded:
+                    ended = max(ended or 0, now - identity.superseded)
+                if ended and ended >= ORPHAN_SECONDS:
+                    orphans[owner] += self._processes[owner_id]
+        self._ledger.plain[PROCESS_INFO] = pids
+        self._ledger.gauge(ORPHANS, orphans)
+
+    def _route(self, account: Account, detail: int, column: int) -> Sink:
+        return _Pages(self._ledger.cell(account, (MEMORY_RSS, MEMORY_ANON, MEMORY_SWAP)[column]))

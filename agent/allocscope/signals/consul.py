@@ -1,0 +1,106 @@
+"""Requests, bytes, connections and latency to Consul."""
+
+import re
+import struct
+from collections import Counter
+from collections.abc import Collection
+
+from allocscope.attribution.ledger import Account
+from allocscope.attribution.owner import Owner
+from allocscope.attribution.rows import Fanout, Rows, Sink
+from allocscope.exporter import metrics
+from allocscope.kernel import host
+from allocscope.kernel.bpf import BpfObject
+from allocscope.nomad.paths import ALLOC_ID
+from allocscope.settings import MAX_CONSUL_PORTS
+from allocscope.signals.consul_grammar import METHOD_SHIFT, ROUTE_MASK, build_grammar
+from allocscope.signals.consul_routes import METHODS, ROUTES
+from allocscope.signals.counts import PACKED_BOUNDS, CountingProbe
+
+# A row's detail and columns, as bpf/consul.bpf.c packs them.
+_CODE_SHIFT = 12
+_BUCKET_SHIFT = 24
+_UNTIMED = 0xF
+_ANSWERED = 1 << 28
+_REQUESTS, _NANOSECONDS, _RESPONSE_BYTES = range(3)
+_REQUEST_BYTES, _CONNECTIONS_OPENED = range(2)
+_ESTABLISHED = 1 << 32
+
+
+def _served(alloc_id: str) -> Owner:
+    return Owner("agent", alloc_id if re.fullmatch(ALLOC_ID, alloc_id) else "")
+
+
+class Consul(CountingProbe):
+    name = "consul"
+    hook = "cgroup_skb"
+
+    def configure(self, probe: BpfObject) -> None:
+        host.require_capabilities("CAP_NET_ADMIN")
+        ports = self.settings.consul_ports
+        packed_ports = struct.pack(f"!{len(ports)}H", *ports).ljust(2 * MAX_CONSUL_PORTS, b"\0")
+        probe.set_constants("settings", PACKED_BOUNDS + packed_ports)
+        probe.set_constants("grammar", build_grammar())
+
+    def start(self) -> None:
+        root = host.cgroup2_root()
+        # In this order no connection gets its storage before its packets are seen.
+        self.probe.attach_to_cgroup("watch_responses", root)
+        self.probe.attach_to_cgroup("watch_requests", root)
+        self.probe.attach("watch_sockets")
+        self.probe.iterator("adopt_sockets")()
+        self._sockets: Counter[int] = Counter()
+        self._connections = Rows(
+            self.registry,
+            lambda account, *_: self.ledger.cell(account, metrics.CONSUL_CONNECTIONS),
+            gauge=True,
+        )
+        self.owners.interned["agent"] = (self.probe.map("served_allocs"), _served)
+
+    def route(self, account: Account, detail: int, column: int) -> Sink:
+        cell, route = self.ledger.cell, ROUTES[detail & ROUTE_MASK]
+        if column == _RESPONSE_BYTES:
+            return cell(account, metrics.CONSUL_RESPONSE_BYTES, route)
+        if not detail & _ANSWERED:
+            if column == _REQUEST_BYTES:
+                return cell(account, metrics.CONSUL_REQUEST_BYTES, route)
+            return cell(account, metrics.CONSUL_CONNECTIONS_OPENED)
+        if column == _NANOSECONDS:
+            return self.ledger.histogram(metrics.CONSUL_DURATION, account.owner.role, route).sum
+        code, bucket = detail >> _CODE_SHIFT & 0xFFF, detail >> _BUCKET_SHIFT & 0xF
+        method = METHODS[detail >> METHOD_SHIFT & 0xF]
+        requests = cell(account, metrics.CONSUL_REQUESTS, method, route, f"{code:x}" if code else "none")
+        if bucket == _UNTIMED:
+            return requests
+        histogram = self.ledger.histogram(metrics.CONSUL_DURATION, account.owner.role, route)
+        return Fanout(requests, histogram.buckets[bucket])
+
+    def read(self) -> None:
+        # The first of the two words of `struct open_socket` holds the caller and whether it is established.
+        self._sockets = Counter(memoryview(self.probe.map("sockets").dump()[1]).cast("Q")[::2])
+        established = {
+            key - _ESTABLISHED: (count,) for key, count in self._sockets.items() if key & _ESTABLISHED
+        }
+        self._connections.update(established.items())
+        self._connections.keep_only(established)
+        super().read()
+
+    def ids_in_use(self) -> Collection[int]:
+        """Sockets outlive processes, and a check's next update may be minutes away."""
+        identities = self.registry.identities
+        running = {
+            owner.alloc_id for identity in identities.values() if (owner := identity.owner) and owner.task
+        }
+        served = [
+            owner_id
+            for owner_id, identity in identities.items()
+            if identity.owner and identity.owner.role == "agent" and identity.owner.alloc_id in running
+        ]
+        return [key & ~_ESTABLISHED for key in self._sockets] + served
+
+    def forget(self, owner_ids: Collection[int]) -> None:
+        super().forget(owner_ids)
+        checks = self.probe.map("checks")
+        for key, (owner_id,) in checks.items("I"):
+            if owner_id in owner_ids:
+                checks.delete(key)

@@ -1,0 +1,102 @@
+/* Who owns a task. The maps here are made once, by owners.bpf.c, and shared with every other probe. */
+#pragma once
+#include "kernel.h"
+
+/*
+ * An owner id is a serial number above three bits of role. The role is what the kernel took the process
+ * for; Python names the id afterwards and has the last word. Serial 0 is a role with no name.
+ */
+enum role { HOST, AGENT, EXECUTOR, TASK, LOGMON, DOCKER_LOGGER, RUNTIME, CONSUL };
+#define ROLE_BITS 3
+#define ROLE_OF(owner) ((owner) & ((1 << ROLE_BITS) - 1))
+/* An executor and its task share a serial number. */
+#define WITH_ROLE(owner, role) ((owner) >> ROLE_BITS << ROLE_BITS | (role))
+#define KERNEL_THREADS (1 << ROLE_BITS)
+#define OTHER_HOST_PROCESSES (2 << ROLE_BITS)
+#define FIRST_SERIAL 3
+/* Python mints the ids above these. */
+#define SERIALS ((1 << 28) - FIRST_SERIAL)
+
+struct identity {
+	u32 owner; /* 0 for a host process */
+	u32 forked_by_executor; /* and has not called exec yet */
+};
+TASK_STORAGE(identities, struct identity);
+
+HASH(host_names, struct word, u32, 512);
+
+/* What did not fit, for dropped_total; the order is that of attribution/ids.py. */
+enum tally {
+	LOST_IDENTITIES,
+	LOST_BIRTHS,
+	LOST_HOST_NAMES,
+	LOST_CONTAINERS,
+	LOST_CENSUS,
+	LOST_CONSUL,
+	LOST_SOCKETS,
+	LOST_SERVICES,
+	LOST_FSYNC,
+	LOST_PROCSCAN,
+	LOST_USAGE,
+	LAST_SERIAL,
+	TALLIES
+};
+MAP(tallies, MAP_ARRAY, u32, u64, TALLIES, 0);
+
+INLINE u64 tally(u32 which)
+{
+	u64 *count = bpf_map_lookup_elem(&tallies, &which);
+
+	return count ? __sync_fetch_and_add(count, 1) : 0;
+}
+
+INLINE u32 mint(enum role role)
+{
+	return (FIRST_SERIAL + tally(LAST_SERIAL) % SERIALS) << ROLE_BITS | role;
+}
+
+/* The id that a table gives to a name, minted on first sight; 0 if the table is full. */
+INLINE u32 intern(void *table, const void *name, enum role role, enum tally lost)
+{
+	u32 *known = bpf_map_lookup_elem(table, name);
+
+	if (!known) {
+		u32 owner = mint(role);
+
+		bpf_map_update_elem(table, name, &owner, UPDATE_NOEXIST);
+		known = bpf_map_lookup_elem(table, name);
+	}
+	if (known)
+		return *known;
+	tally(lost);
+	return 0;
+}
+
+INLINE void read_command(struct word *command, struct task_struct *task)
+{
+	*command = (struct word){};
+	bpf_probe_read_kernel_str(command, sizeof(*command), task->group_leader->comm);
+}
+
+/* The owner that a task inherited or was given; 0 for a host process. */
+INLINE u32 identity_of(struct task_struct *task)
+{
+	struct identity *identity = bpf_task_storage_get(&identities, task, NULL, 0);
+
+	return identity ? identity->owner : 0;
+}
+
+INLINE u32 host_owner_of(struct task_struct *task)
+{
+	struct word command;
+
+	if (task->flags & PF_KTHREAD)
+		return KERNEL_THREADS;
+	read_command(&command, task);
+	return intern(&host_names, &command, HOST, LOST_HOST_NAMES) ?: OTHER_HOST_PROCESSES;
+}
+
+INLINE u32 owner_of(struct task_struct *task)
+{
+	return identity_of(task) ?: host_owner_of(task);
+}

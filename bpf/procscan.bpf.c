@@ -1,0 +1,67 @@
+/* Listings of the root of any procfs, and opens below another process's directory in one. */
+enum { SCANS, OPENS };
+#define COLUMNS 2
+#define MAX_ROWS 16384
+#define LOST_ROWS LOST_PROCSCAN
+#include "counts.h"
+#include "syscall.h"
+
+#define PROC_SUPER_MAGIC 0x9fa0
+#define PROC_ROOT_INO 1
+/* /proc/<pid>/task/<tid>/net/dev_snmp6/<device> is the deepest. */
+#define MAX_DEPTH 7
+
+INLINE bool is_on_procfs(struct dentry *entry)
+{
+	return READ(READ(entry->d_sb)->s_magic) == PROC_SUPER_MAGIC;
+}
+
+INLINE void count_scan(struct pt_regs *registers)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct file *file = file_of(task, ARGUMENT_1(task, registers));
+
+	if (READ(READ(file->f_inode)->i_ino) == PROC_ROOT_INO && !READ(file->f_pos) &&
+	    is_on_procfs(READ(file->f_path.dentry)))
+		add(row_of(owner_of(task), 0), SCANS, 1);
+}
+ON_ENTER(getdents, count_scan)
+ON_ENTER(getdents64, count_scan)
+
+/* The thread whose directory in the root of procfs holds `entry`, or NULL. */
+INLINE struct pid *subject_of(struct dentry *entry)
+{
+	struct dentry *directory = READ(entry->d_parent), *above = READ(directory->d_parent);
+
+	if (above == directory)
+		return NULL;
+#pragma unroll
+	for (int depth = 0; depth < MAX_DEPTH; depth++) {
+		struct dentry *next = READ(above->d_parent);
+
+		if (next == above)
+			break;
+		directory = above;
+		above = next;
+	}
+	struct proc_inode *node = (void *)READ(directory->d_inode) - FIELD_OFFSET(struct proc_inode, vfs_inode);
+	return READ(node->pid);
+}
+
+INLINE void count_open(struct pt_regs *registers, long descriptor)
+{
+	if (descriptor < 0)
+		return;
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct dentry *entry = READ(file_of(task, descriptor)->f_path.dentry);
+	struct pid *subject = is_on_procfs(entry) ? subject_of(entry) : NULL;
+	if (!subject)
+		return;
+	struct task_struct *thread =
+		(void *)READ(subject->tasks[PIDTYPE_PID].first) - FIELD_OFFSET(struct task_struct, pid_links);
+	if (READ(thread->tgid) != task->tgid)
+		add(row_of(owner_of(task), 0), OPENS, 1);
+}
+ON_EXIT(open, count_open)
+ON_EXIT(openat, count_open)
+ON_EXIT(openat2, count_open)
