@@ -5,7 +5,7 @@ import http.client
 import socket
 import ssl
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -23,6 +23,7 @@ __all__ = [
     "Reply",
     "Settings",
     "Throttled",
+    "TimedOut",
     "Unreachable",
     "segment",
 ]
@@ -42,7 +43,11 @@ class ApiError(UserError):
 
 
 class Unreachable(ApiError):
-    """No connection, a failed TLS handshake, or no complete answer in time."""
+    """No connection, a failed TLS handshake, or no complete answer."""
+
+
+class TimedOut(Unreachable):
+    """No complete answer in time."""
 
 
 class Forbidden(ApiError):
@@ -101,32 +106,30 @@ class Client:
     def page(
         self, path: str, row: type[T], params: Params | None = None, *, wait: float = 0
     ) -> Reply[list[T]]:
-        """One reply that is a list, decoded as it arrives: its text is never held whole."""
-        with self._request(path, params or {}, wait) as (response, chunks):
-            rows, size = _Rows(row), 0
-            for chunk in chunks:
-                size += len(chunk)
-                rows.feed(chunk)
-                self._bound(path, len(rows.text), MAX_HELD_BYTES)
-                self._bound(path, size, MAX_LIST_BYTES)
-            return _reply(rows.finish(), response, size)
+        """One reply that is a list."""
+        return next(self.pages(path, row, params, wait=wait))
 
     def pages(
         self, path: str, row: type[T], params: Params | None = None, *, wait: float = 0
     ) -> Iterator[Reply[list[T]]]:
         """Each page of a list, asked for only when the caller wants it. Only the first can block."""
-        params = dict(params or {})
-        tokens = {""}
-        while True:
-            reply = self.page(path, row, params, wait=wait)
-            yield reply
-            if not reply.next_token:
-                return
-            if reply.next_token in tokens or len(tokens) >= MAX_PAGES:
-                raise ApiError(f"Nomad at {self.endpoint} pages {path} without end")
-            tokens.add(reply.next_token)
-            params["next_token"], wait = reply.next_token, 0
-            params.pop("index", None)
+        rows: list[T] = []
+        for reply in self._follow_pages(path, row, rows.append, params or {}, wait):
+            yield Reply(rows.copy(), reply.last_index, reply.next_token, reply.size)
+            rows.clear()
+
+    def stream(
+        self,
+        path: str,
+        row: type[T],
+        take: Callable[[T], None],
+        params: Params | None = None,
+        *,
+        wait: float = 0,
+    ) -> Reply[None]:
+        """Hands each row of every page to `take` as it arrives, so that no reply is ever held whole."""
+        replies = list(self._follow_pages(path, row, take, params or {}, wait))
+        return Reply(None, replies[0].last_index, "", sum(reply.size for reply in replies))
 
     def rows(self, path: str, row: type[T], params: Params | None = None) -> Iterator[T]:
         """Every row of every page."""
@@ -140,6 +143,34 @@ class Client:
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(sock, socket.SHUT_RDWR)
             sock.close()
+
+    def _follow_pages(
+        self, path: str, row: type[T], take: Callable[[T], None], params: Params, wait: float
+    ) -> Iterator[Reply[None]]:
+        params = dict(params)
+        tokens = {""}
+        size = 0
+        while True:
+            size_before = size
+            with self._request(path, params, wait) as (response, chunks):
+                rows = _Rows(row)
+                for chunk in chunks:
+                    size += len(chunk)
+                    for each in rows.feed(chunk):
+                        take(each)
+                    self._bound(path, len(rows.text), MAX_HELD_BYTES)
+                    self._bound(path, size, MAX_LIST_BYTES)
+                for each in rows.finish():
+                    take(each)
+            reply = _reply(None, response, size - size_before)
+            yield reply
+            if not reply.next_token:
+                return
+            if reply.next_token in tokens or len(tokens) >= MAX_PAGES:
+                raise ApiError(f"Nomad at {self.endpoint} pages {path} without end")
+            tokens.add(reply.next_token)
+            params["next_token"], wait = reply.next_token, 0
+            params.pop("index", None)
 
     def _bound(self, path: str, size: int, limit: int) -> None:
         if size > limit:
@@ -253,7 +284,7 @@ class Client:
                     " check the scheme of NOMAD_ADDR, NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
                 )
             case TimeoutError():
-                return Unreachable(f"{nomad} did not answer {path} within {self.timeout:g} s")
+                return TimedOut(f"{nomad} did not answer {path} within {self.timeout:g} s")
             case OSError():
                 return Unreachable(
                     f"cannot reach {nomad}: {error.strerror or 'connection closed'}; check NOMAD_ADDR"
@@ -274,25 +305,24 @@ class _Rows(Generic[T]):
 
     def __init__(self, row: type[T]) -> None:
         self._decoder = msgspec.json.Decoder(list[row] | None)  # type: ignore[valid-type]
-        self._rows: list[T] = []
         self._next_try = CHUNK_BYTES
         self.text = bytearray()
 
-    def feed(self, chunk: bytes) -> None:
+    def feed(self, chunk: bytes) -> list[T]:
         text = self.text
         text += chunk
-        if len(text) < self._next_try:
-            return
-        cut = text.rfind(b"," + text[1 : text.find(b":") + 1])
-        if cut > 0:
-            with contextlib.suppress(msgspec.DecodeError):
-                self._rows += self._decoder.decode(text[:cut] + b"]")
-                del text[1 : cut + 1]
-        self._next_try = max(CHUNK_BYTES, 2 * len(text))
+        rows: list[T] = []
+        if len(text) >= self._next_try:
+            cut = text.rfind(b"," + text[1 : text.find(b":") + 1])
+            if cut > 0:
+                with contextlib.suppress(msgspec.DecodeError):
+                    rows = self._decoder.decode(text[:cut] + b"]")
+                    del text[1 : cut + 1]
+            self._next_try = max(CHUNK_BYTES, 2 * len(text))
+        return rows
 
     def finish(self) -> list[T]:
-        self._rows += self._decoder.decode(self.text) or ()
-        return self._rows
+        return self._decoder.decode(self.text) or []
 
 
 def _number(text: str) -> int:

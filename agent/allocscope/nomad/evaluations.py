@@ -1,0 +1,257 @@
+"""The evaluations that one node's updates cause, and whether each found its job dead.
+
+Everything is judged afterwards, from Raft indexes: no poll sees a job that is pending for a millisecond.
+"""
+
+import sys
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from allocscope.nomad.allocation import (
+    ENDED_SOMETIME,
+    ENDED_STATUSES,
+    Inconsistent,
+    WireAllocation,
+    WireStub,
+    parent_by_id,
+)
+from allocscope.nomad.api import Client, NotFound, segment
+
+Allocs = Literal["terminal", "live", "system"]
+JobKey = tuple[str, str]
+
+# A server walks its table of evaluations until a page is full, so the usual page is short.
+SHORT_PAGE = 10
+MAX_PAGE = 5000
+MAX_PAGES = 10
+MAX_EVALUATIONS = 20_000
+# Asking about a job takes up to three indexed requests.
+JOBS_PER_ROUND = 10
+MAX_WAITING_JOBS = 200
+
+_FINAL_STATUSES = ("complete", "failed", "canceled")
+_NEVER = sys.maxsize
+
+
+class Evaluation(Struct, gc=False):
+    ID: str
+    JobID: str
+    Namespace: str = "default"
+    Type: str = ""
+    TriggeredBy: str = ""
+    NodeID: str = ""
+    Status: str = ""
+    CreateIndex: int = 0
+    ModifyIndex: int = 0
+    CreateTime: int = 0
+
+
+class _JobState(Struct, gc=False):
+    CreateIndex: int = 0
+    ModifyIndex: int = 0
+
+
+class _Span(NamedTuple):
+    """When an allocation or an evaluation kept its job from being dead."""
+
+    from_index: int
+    to_index: int
+    # An ended allocation can be modified again, which moves its index but not this.
+    to_time: float = float("inf")
+
+    def covers(self, evaluation: Evaluation) -> bool:
+        return self.from_index < evaluation.CreateIndex <= self.to_index and (
+            evaluation.CreateTime / 1e9 < self.to_time
+        )
+
+
+class _JobHere(Struct, gc=False):
+    name: str
+    spans: list[_Span]
+    # How many more allocations would make up all that the job ever had. Negative if that cannot be told.
+    missing: int
+
+
+class Findings(Struct):
+    evaluations: Counter[tuple[str, str, Allocs]]
+    revivals: Counter[JobKey]
+    dropped: Counter[str]
+
+    @classmethod
+    def empty(cls) -> "Findings":
+        return cls(Counter(), Counter(), Counter())
+
+
+class EvaluationLog:
+    """Counts each of one node's evaluations once. A call that fails loses nothing, and may be repeated."""
+
+    def __init__(self, node_id: str, since: float) -> None:
+        self.node_id = node_id
+        # What one query of the table costs the servers, as far as we can tell.
+        self.query_seconds = 0.0
+        # An evaluation is new if it is past either mark. Time alone serves at the start, and after a restore.
+        self._seen_index = _NEVER
+        self._seen_time = int(since * 1e9)
+        self._waiting: deque[tuple[str, list[Evaluation]]] = deque()
+
+    @property
+    def has_waiting_jobs(self) -> bool:
+        return bool(self._waiting)
+
+    def count_new(self, client: Client, job_count: int) -> Findings:
+        """`job_count` is about how many jobs have allocations here, and so how large a burst is."""
+        found = Findings.empty()
+        rows, table_index, complete = self._fetch(client, SHORT_PAGE, 1, 1)
+        if not complete:
+            # With the burst before the new ones too, which tells whether the servers had finished it.
+            rows, table_index, complete = self._fetch(
+                client, min(MAX_PAGE, 200 + 4 * job_count), MAX_PAGES, 2
+            )
+        new = [row for row in rows if self._is_new(row)]
+        needed = {(row.Namespace, row.JobID) for row in new if row.Type != "system"}
+        jobs = self._jobs_here(client, needed) if needed else {}
+        if not complete and all(map(self._is_new, rows)):
+            found.dropped["evaluations"] += 1
+        ended: dict[JobKey, list[Evaluation]] = defaultdict(list)
+        for row in new:
+            key = row.Namespace, row.JobID
+            here = jobs.get(key)
+            allocs: Allocs = "system"
+            if row.Type != "system":
+                # The servers forget only allocations that have ended.
+                allocs = "live" if here and _covered(row, here.spans) else "terminal"
+            found.evaluations[row.Namespace, here.name if here else parent_by_id(row.JobID), allocs] += 1
+            if allocs == "terminal":
+                ended[key].append(row)
+        self._sort_out(ended, jobs, rows, found)
+        newest = max(new, key=lambda row: row.CreateTime, default=None)
+        if newest:
+            self._seen_index = max(row.CreateIndex for row in new)
+            self._seen_time = max(self._seen_time, newest.CreateTime)
+        elif self._seen_index == _NEVER:
+            self._seen_index = max([table_index, *(row.CreateIndex for row in rows)])
+        return found
+
+    def count_revivals(self, client: Client, found: Findings) -> None:
+        """Asks the servers about a few of the jobs that are waiting for that."""
+        for _ in range(min(JOBS_PER_ROUND, len(self._waiting))):
+            name, evaluations = self._waiting[0]
+            if revivals := _revivals(client, evaluations):
+                found.revivals[evaluations[0].Namespace, name] += revivals
+            self._waiting.popleft()
+
+    def _is_new(self, row: Evaluation) -> bool:
+        return row.CreateIndex > self._seen_index or row.CreateTime > self._seen_time
+
+    def _fetch(
+        self, client: Client, per_page: int, max_pages: int, old_bursts: int
+    ) -> tuple[list[Evaluation], int, bool]:
+        """This node's newest rows, the table's index, and whether the rows reach back far enough."""
+        params = {
+            "namespace": "*",
+            "reverse": "true",
+            "per_page": str(per_page),
+            "filter": f'NodeID == "{self.node_id}" and TriggeredBy == "node-update"',
+        }
+        rows: dict[str, Evaluation] = {}
+        began = time.monotonic()
+        for number, page in enumerate(client.pages("/v1/evaluations", Evaluation, params), 1):
+            self.query_seconds = (time.monotonic() - began) / number
+            # Some versions compare page tokens as text, and so begin again when an index gains a digit.
+            repeats = bool(page.value) and all(row.ID in rows for row in page.value)
+            # Servers before 1.3 ignore the filter.
+            rows.update(
+                (row.ID, row)
+                for row in page.value
+                if row.NodeID == self.node_id and row.TriggeredBy == "node-update"
+            )
+            old = {row.CreateIndex for row in rows.values() if not self._is_new(row)}
+            complete = not page.next_token or len(old) >= old_bursts
+            if complete or repeats or number >= max_pages or len(rows) >= MAX_EVALUATIONS:
+                break
+        return list(rows.values()), page.last_index, complete
+
+    def _jobs_here(self, client: Client, needed: set[JobKey]) -> dict[JobKey, _JobHere]:
+        jobs: dict[JobKey, _JobHere] = {}
+
+        def take(wire: WireAllocation) -> None:
+            key = wire.Namespace or "default", wire.JobID
+            if key not in needed:
+                return
+            if key not in jobs:
+                try:
+                    name = wire.job_name()
+                except Inconsistent:
+                    name = parent_by_id(wire.JobID)
+                # Only a child job is never registered anew, with other counts.
+                groups = wire.Job.TaskGroups if wire.Job and name != wire.JobID else None
+                jobs[key] = _JobHere(sys.intern(name), [], sum(group.Count for group in groups or ()))
+            here = jobs[key]
+            here.spans.append(_allocation_span(wire, wire.ClientStatus in ENDED_STATUSES))
+            replaced = wire.PreviousAllocation or wire.NextAllocation or wire.FollowupEvalID
+            here.missing = -1 if replaced or wire.DesiredStatus != "run" else here.missing - 1
+
+        client.stream(f"/v1/node/{self.node_id}/allocations", WireAllocation, take)
+        return jobs
+
+    def _sort_out(
+        self,
+        ended: dict[JobKey, list[Evaluation]],
+        jobs: dict[JobKey, _JobHere],
+        rows: list[Evaluation],
+        found: Findings,
+    ) -> None:
+        """A large burst is mostly of child jobs that ran only here, and those need no further request."""
+        history: dict[JobKey, list[_Span]] = defaultdict(list)
+        for row in rows:
+            history[row.Namespace, row.JobID].append(_evaluation_span(row))
+        for key, evaluations in ended.items():
+            here = jobs.get(key)
+            name = here.name if here else parent_by_id(key[1])
+            if here and here.missing == 0 and len(ended) > JOBS_PER_ROUND:
+                found.revivals[key[0], name] += sum(not _covered(each, history[key]) for each in evaluations)
+            elif len(self._waiting) < MAX_WAITING_JOBS:
+                self._waiting.append((name, evaluations))
+            else:
+                found.dropped["job_revivals"] += len(evaluations)
+
+
+def _revivals(client: Client, evaluations: list[Evaluation]) -> int:
+    """How many of these evaluations of one job came when it had no live allocation and no open evaluation."""
+    path = f"/v1/job/{segment(evaluations[0].JobID)}"
+    params = {"namespace": evaluations[0].Namespace}
+    try:
+        job = client.get(path, _JobState, params).value
+    except NotFound:
+        return 0
+    # A change of status moves the job's index.
+    possible = [each for each in evaluations if job.CreateIndex < each.CreateIndex <= job.ModifyIndex]
+    if not possible:
+        return 0
+    spans = [_evaluation_span(each) for each in client.rows(f"{path}/evaluations", Evaluation, params)]
+    for stub in client.rows(f"{path}/allocations", WireStub, {**params, "all": "true"}):
+        ended = stub.ClientStatus in ENDED_STATUSES or stub.DesiredStatus in ("stop", "evict")
+        spans.append(_allocation_span(stub, ended))
+    return sum(not _covered(each, spans) for each in possible)
+
+
+def _covered(evaluation: Evaluation, spans: Iterable[_Span]) -> bool:
+    return any(span.covers(evaluation) for span in spans)
+
+
+def _evaluation_span(evaluation: Evaluation) -> _Span:
+    return _Span(
+        evaluation.CreateIndex, evaluation.ModifyIndex if evaluation.Status in _FINAL_STATUSES else _NEVER
+    )
+
+
+def _allocation_span(stub: WireStub, ended: bool) -> _Span:
+    if not ended:
+        return _Span(stub.CreateIndex, _NEVER)
+    times = [state.ended_at() for state in (stub.TaskStates or {}).values()]
+    known = times and min(times) > ENDED_SOMETIME
+    return _Span(stub.CreateIndex, stub.ModifyIndex, max(times) if known else float("inf"))
