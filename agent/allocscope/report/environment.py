@@ -1,0 +1,95 @@
+"""Where one environment's Nomad and Prometheus are, from the flags, the variables and the defaults."""
+
+import argparse
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from allocscope.errors import UserError
+from allocscope.nomad.api import Settings
+from allocscope.report import options
+from allocscope.report.transport import Endpoint
+
+UNNAMED = "default"
+
+
+@dataclass(frozen=True)
+class Environment:
+    nomad: Settings
+    prometheus: Endpoint
+    # Every series that is read must carry these.
+    labels: dict[str, str]
+
+
+def names(args: argparse.Namespace) -> list[str]:
+    unique = list(dict.fromkeys(args.environments or [UNNAMED]))
+    if len(unique) > options.MAX_ENVIRONMENTS:
+        raise UserError(f"{len(unique)} environments are named; the limit is {options.MAX_ENVIRONMENTS}")
+    return unique
+
+
+def resolve(name: str, args: argparse.Namespace, environ: Mapping[str, str]) -> Environment:
+    def fill(text: str | None) -> str:
+        return (text or "").replace(options.PLACEHOLDER, name)
+
+    variables = {key: fill(value).strip() for key, value in environ.items()}
+    if args.environments:
+        # One address cannot be that of several environments.
+        variables["NOMAD_ADDR"] = fill(options.NOMAD_HOST)
+        variables["PROMETHEUS_ADDR"] = fill(options.PROMETHEUS_HOST)
+        if Path(fill(options.CA_FILE)).is_file() and not variables.get("NOMAD_CAPATH"):
+            variables.setdefault("NOMAD_CACERT", options.CA_FILE)
+        for key, default in (
+            ("NOMAD_CLIENT_CERT", options.CERT_FILE),
+            ("NOMAD_CLIENT_KEY", options.KEY_FILE),
+        ):
+            if _pem(fill(default)):
+                variables.setdefault(key, fill(default))
+        suffix = "_" + re.sub(r"[^A-Z0-9]", "_", name.upper())
+        variables |= {key.removesuffix(suffix): variables[key] for key in environ if key.endswith(suffix)}
+    flags = {
+        "NOMAD_ADDR": args.nomadHost,
+        "NOMAD_CACERT": args.nomadTLSCACertFilename,
+        "NOMAD_CLIENT_CERT": args.nomadTLSCertFilename,
+        "NOMAD_CLIENT_KEY": args.nomadTLSKeyFilename,
+        "PROMETHEUS_ADDR": args.prometheusHost,
+        "PROMETHEUS_CACERT": args.prometheus_ca,
+        "PROMETHEUS_CLIENT_CERT": args.prometheus_cert,
+        "PROMETHEUS_CLIENT_KEY": args.prometheus_key,
+    }
+    variables |= {key: fill(value) for key, value in flags.items() if value}
+
+    nomad = Settings.from_environ(variables)
+    # The script's defaults name the certificate .key and the key .crt, and its users' files may follow them.
+    if b"CERTIFICATE" not in _pem(nomad.client_cert) and b"CERTIFICATE" in _pem(nomad.client_key):
+        nomad = replace(nomad, client_cert=nomad.client_key, client_key=nomad.client_cert)
+    token_file = fill(args.prometheus_token_file)
+    prometheus = Endpoint(
+        address=variables.get("PROMETHEUS_ADDR") or options.LOCAL_PROMETHEUS,
+        token=_token(token_file) if token_file else variables.get("PROMETHEUS_TOKEN", ""),
+        http_auth=variables.get("PROMETHEUS_HTTP_AUTH", ""),
+        headers={key: fill(value) for key, value in args.prometheus_header or ()},
+        ca_cert=variables.get("PROMETHEUS_CACERT", ""),
+        client_cert=variables.get("PROMETHEUS_CLIENT_CERT", ""),
+        client_key=variables.get("PROMETHEUS_CLIENT_KEY", ""),
+    )
+    return Environment(nomad, prometheus, {key: fill(value) for key, value in args.prometheus_label or ()})
+
+
+def _pem(path: str) -> bytes:
+    """Nothing if the file cannot be read: whoever loads it reports that."""
+    try:
+        return Path(path).read_bytes()
+    except OSError:
+        return b""
+
+
+def _token(path: str) -> str:
+    try:
+        token = Path(path).read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise UserError(f"cannot read the Prometheus token in {path}: {error.strerror}") from None
+    if not (token and token.isascii() and token.isprintable()):
+        raise UserError(f"{path} holds no Prometheus token; save the token alone, as one line of UTF-8")
+    return token

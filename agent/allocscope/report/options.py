@@ -1,0 +1,256 @@
+"""The command line. The flags with one dash and in camel case are those of the CPU actuals script."""
+
+import argparse
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from allocscope.errors import UserError
+from allocscope.report import windows
+from allocscope.report.windows import Window
+
+PLACEHOLDER = "%env%"
+NOMAD_HOST = "https://nomad.service.%env%-dc1.consul:4646"
+PROMETHEUS_HOST = "http://prometheus-read.service.%env%-dc1.consul:9090"
+LOCAL_PROMETHEUS = "http://127.0.0.1:9090"
+CA_FILE, CERT_FILE, KEY_FILE = "nomadca.crt", "%env%.nomad.crt", "%env%.nomad.key"
+ENDINGS = (".xlsx", ".csv", ".html", ".json")
+JOB_TYPES = ("service", "system", "batch", "sysbatch")
+MAX_ENVIRONMENTS = 100
+_WINDOW_FLAGS = {
+    windows.ONE_HOUR: ("-d1h", "--disableOneHourQuery"),
+    windows.ONE_DAY: ("-d1d", "--disableOneDayQuery"),
+    windows.SEVEN_DAYS: ("-d7d", "--disableSevenDayQuery"),
+    windows.THIRTY_DAYS: ("-d30d", "--disableThirtyDayQuery"),
+}
+
+
+@dataclass(frozen=True)
+class Filters:
+    """An empty list lets everything pass."""
+
+    namespaces: list[str]
+    jobs: list[str]
+    types: list[str]
+
+    def admits(self, namespace: str, job_id: str, name: str, job_type: str) -> bool:
+        return (
+            _matches(self.namespaces, namespace)
+            and (_matches(self.jobs, job_id) or _matches(self.jobs, name))
+            and _matches(self.types, job_type)
+        )
+
+
+def _matches(patterns: list[str], name: str) -> bool:
+    return not patterns or any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What is the same for every environment."""
+
+    windows: list[Window]
+    end: int
+    filters: Filters
+    source: str
+    fallback_clock: float
+    average_clock: bool
+    headroom: float
+    scrape_interval: float | None
+    pause: float
+    timeout: float
+    concurrency: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-e ENV,...] [-o FILE] [options]"
+    parser.epilog = (
+        "%env% in an address, file name, header or label stands for the environment's name. Secrets come from"
+        " NOMAD_TOKEN, PROMETHEUS_TOKEN and PROMETHEUS_HTTP_AUTH (USER:PASSWORD); NOMAD_TOKEN_PROD and the"
+        " like hold for one environment. Exit status: 0 complete, 1 partly failed, 2 nothing measured."
+    )
+
+    def section(title: str) -> Callable[..., None]:
+        group = parser.add_argument_group(title)
+
+        def add(*flags: str, help: str, **more: object) -> None:
+            group.add_argument(*flags, help=help.replace("%", "%%"), **more)  # type: ignore[arg-type]
+
+        return add
+
+    add = section("what to report")
+    add("-e", "--environments", metavar="ENV,...", type=_names, action="extend", help="each gets a sheet")
+    add(
+        *("-o", "--output"),
+        metavar="FILE",
+        type=_output,
+        action="append",
+        help=f"ends in {', '.join(ENDINGS)}; repeatable (default: a workbook named by the time)",
+    )
+    add("--namespace", metavar="NAME,...", type=_names, action="extend", help="default: all; * is a wildcard")
+    add("--job", metavar="JOB", action="append", help="id or name; * is a wildcard; repeatable")
+    add(
+        *("--type", "--job-type"),
+        metavar="TYPE,...",
+        type=_job_types,
+        action="extend",
+        help=f"{', '.join(JOB_TYPES)} (default: all)",
+    )
+    add("--end", metavar="TIME", type=parse_end, help="RFC 3339 or Unix seconds (default: now)")
+    for window, flags in _WINDOW_FLAGS.items():
+        add(*flags, dest="dropped", action="append_const", const=window, help=f"leave out {window.title}")
+    add("-e90d", "--enableNinetyDayQuery", action="store_true", help="add 90 Day")
+    add(
+        "--headroom",
+        metavar="PERCENT",
+        type=_number(0, 1000),
+        default=20,
+        help="recommend this much above p95 (default: 20)",
+    )
+
+    add = section("Nomad")
+    add("-nh", "--nomadHost", metavar="URL", help=f"default: NOMAD_ADDR; with -e, {NOMAD_HOST}")
+    for flags, variable, default in (
+        (("-nca", "--nomadTLSCACertFilename"), "NOMAD_CACERT", CA_FILE),
+        (("-nc", "--nomadTLSCertFilename"), "NOMAD_CLIENT_CERT", CERT_FILE),
+        (("-nk", "--nomadTLSKeyFilename"), "NOMAD_CLIENT_KEY", KEY_FILE),
+    ):
+        add(*flags, metavar="FILE", help=f"default: {variable}, then with -e {default} if it exists")
+    add(
+        *("-fbc", "--nomadFallbackClock"),
+        metavar="MHZ",
+        type=_number(1, 100_000),
+        default=2300,
+        help="the core clock of a node that nothing else tells (default: 2300)",
+    )
+    add("-avg", "--avgKnownNomadClients", action="store_true", help="use the known nodes' mean clock instead")
+
+    add = section("Prometheus")
+    add(
+        *("-ph", "--prometheusHost"),
+        metavar="URL",
+        help=f"may have a path (default: PROMETHEUS_ADDR or {LOCAL_PROMETHEUS}; with -e, {PROMETHEUS_HOST})",
+    )
+    add("--prometheus-token-file", metavar="FILE", help="a bearer token (default: PROMETHEUS_TOKEN)")
+    add("--prometheus-ca", metavar="FILE", help="a private CA (default: PROMETHEUS_CACERT)")
+    add("--prometheus-cert", metavar="FILE", help="a client certificate (default: PROMETHEUS_CLIENT_CERT)")
+    add("--prometheus-key", metavar="FILE", help="its key (default: PROMETHEUS_CLIENT_KEY)")
+    add(
+        "--prometheus-header",
+        metavar="'NAME: VALUE'",
+        type=_header,
+        action="append",
+        help="such as X-Scope-OrgID; repeatable",
+    )
+    add(
+        "--prometheus-label",
+        metavar="NAME=VALUE",
+        type=_label,
+        action="append",
+        help="read only series with this label, in a store that environments share; repeatable",
+    )
+    add(
+        "--source",
+        choices=("auto", "allocscope", "nomad"),
+        default="auto",
+        help="whose metrics to read (default: allocscope's where they exist, else Nomad's)",
+    )
+    add("--scrape-interval", metavar="SECONDS", type=_number(1, 3600), help="default: measured")
+    add(
+        *("-qst", "--querySleepTime"),
+        metavar="SECONDS",
+        type=_number(0, 3600),
+        default=0,
+        help="send one query at a time, this far apart",
+    )
+    add(
+        "--concurrency",
+        metavar="N",
+        type=_number(1, 32),
+        default=4,
+        help="queries at once for each environment (default: 4)",
+    )
+    add("--timeout", metavar="SECONDS", type=_number(0.1, 3600), default=60, help="per query (default: 60)")
+
+
+def from_arguments(args: argparse.Namespace) -> Options:
+    chosen = [window for window in _WINDOW_FLAGS if window not in (args.dropped or ())]
+    if args.enableNinetyDayQuery:
+        chosen.append(windows.NINETY_DAYS)
+    if not chosen:
+        raise UserError("every window is disabled; keep one, or add -e90d")
+    return Options(
+        windows=chosen,
+        end=args.end or int(time.time()),
+        filters=Filters(args.namespace or [], args.job or [], args.type or []),
+        source=args.source,
+        fallback_clock=args.nomadFallbackClock,
+        average_clock=args.avgKnownNomadClients,
+        headroom=args.headroom,
+        scrape_interval=args.scrape_interval,
+        pause=args.querySleepTime,
+        timeout=args.timeout,
+        concurrency=1 if args.querySleepTime else int(args.concurrency),
+    )
+
+
+def parse_end(text: str) -> int:
+    text = text.strip()
+    try:
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+            seconds = float(text)
+        elif (moment := datetime.fromisoformat(text.upper())).tzinfo:
+            seconds = moment.timestamp()
+        else:
+            raise argparse.ArgumentTypeError(f"{text!r} has no time zone; write it as 2024-05-01T00:00:00Z")
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither RFC 3339 nor Unix seconds") from None
+    # This also refuses milliseconds, and a date such as 20240501, which would pass for seconds.
+    if not 1e9 <= seconds <= time.time() + windows.DAY:
+        raise argparse.ArgumentTypeError(f"{text!r} is before 2002 or in the future")
+    return int(seconds)
+
+
+def _names(text: str) -> list[str]:
+    if names := [name.strip() for name in text.split(",") if name.strip()]:
+        return names
+    raise argparse.ArgumentTypeError("names nothing")
+
+
+def _job_types(text: str) -> list[str]:
+    names = _names(text.lower())
+    if unknown := set(names) - set(JOB_TYPES):
+        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is none of {', '.join(JOB_TYPES)}")
+    return names
+
+
+def _number(low: float, high: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= (value := float(text)) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not between {low:g} and {high:g}")
+        return value
+
+    return number
+
+
+def _output(text: str) -> Path:
+    if Path(text).suffix.lower() not in ENDINGS:
+        raise argparse.ArgumentTypeError(f"{text!r} ends in none of {', '.join(ENDINGS)}")
+    return Path(text)
+
+
+def _header(text: str) -> tuple[str, str]:
+    # The value may be a secret, so the message does not repeat it.
+    if found := re.fullmatch(r"([A-Za-z0-9_.-]+):(.*)", text.strip()):
+        return found[1], found[2].strip()
+    raise argparse.ArgumentTypeError("write a header as 'Name: value', on one line")
+
+
+def _label(text: str) -> tuple[str, str]:
+    if found := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", text, re.DOTALL):
+        return found[1], found[2]
+    raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")

@@ -1,0 +1,51 @@
+"""One run: survey the environments side by side, write the files, print the summary."""
+
+import argparse
+import importlib
+import os
+
+from allocscope.errors import UserError
+from allocscope.report import advice, environment, files, options
+from allocscope.report.model import Report, Sheet
+from allocscope.report.parallel import parallel_map
+from allocscope.report.progress import TerminalProgress
+from allocscope.report.summary import print_summary, warn
+from allocscope.report.survey import Survey
+
+
+def run(args: argparse.Namespace) -> int:
+    chosen = options.from_arguments(args)
+    names = environment.names(args)
+    paths = list(dict.fromkeys(args.output or [files.default_path(chosen.end)]))
+    for path in paths:
+        files.check(path)
+
+    def survey(name: str) -> Sheet:
+        try:
+            return Survey(name, environment.resolve(name, args, os.environ), chosen, progress).run()
+        except UserError as error:
+            return Sheet(name, errors=[str(error)])
+        finally:
+            progress.finish(name)
+
+    with TerminalProgress() as progress:
+        sheets = parallel_map(survey, names, len(names))
+    report = Report(chosen.end, chosen.windows, advice.rule(chosen.headroom), sheets)
+
+    problems = [f"{sheet.name}: {error}" for sheet in sheets for error in sheet.errors]
+    measured = any(sheet.status != "error" for sheet in sheets)
+    written = []
+    for path in paths:
+        try:
+            if not measured and os.path.exists(path):
+                raise UserError(f"nothing was measured, so {path} is left as it was")
+            file_format = importlib.import_module(f"allocscope.report.formats.{path.suffix.lower()[1:]}")
+            files.replace(path, file_format.render(report))
+            written.append(path)
+        except UserError as error:
+            problems.append(str(error))
+    if measured:
+        print_summary(report, written)
+    for problem in problems:
+        warn(problem)
+    return 2 if not (measured and written) else 1 if problems else 0

@@ -1,0 +1,114 @@
+"""Clusters that the lab cannot make: old versions, odd nodes, and jobs that fail or vanish."""
+
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from allocscope import cli
+from allocscope.nomad.api import Settings
+from allocscope.report import options, retry
+from allocscope.report.cluster import Cluster, GroupKey
+from allocscope.report.nomad_reader import node_from, read_cluster
+from tests.unit.report.support import Reply, Server
+
+SPEC = {"TaskGroups": [{"Name": "g", "Count": 1, "Tasks": [{"Name": "t", "Resources": {"CPU": 100}}]}]}
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=lambda _: None))
+
+
+def stub(job_id, **fields):
+    return {"ID": job_id, "Name": job_id, "Type": "service", "JobSummary": {"Summary": {"g": {}}}, **fields}
+
+
+def read(replies):
+    def answer(request):
+        found = replies.get(request.path, SPEC if request.path.startswith("/v1/job/") else [])
+        found = found(request) if callable(found) else found
+        return found if isinstance(found, Reply) else Reply(body=found)
+
+    with Server(answer) as server:
+        return read_cluster(Settings(server.url), options.from_arguments(cli.parse(["report"])))
+
+
+def attributes(version="1.9.7", total="8000", frequency="2500"):
+    return {
+        "nomad.version": version,
+        "cpu.totalcompute": total,
+        "cpu.numcores": "4",
+        "cpu.frequency": frequency,
+    }
+
+
+@pytest.mark.parametrize(
+    ("given_attributes", "expected"),
+    [
+        (attributes(), (2000, True)),
+        (attributes(frequency=""), (2000, True)),
+        (attributes("1.5.7"), (2000, False)),
+        (attributes("1.5.8+ent"), (2000, True)),
+        (attributes("1.6.0"), (2000, False)),
+        (attributes("0.10.5", total="10000"), (2500, True)),
+        (attributes(total="0"), (2500, True)),
+        ({}, None),
+    ],
+)
+def test_a_nodes_clock_is_the_schedulers(given_attributes, expected):
+    assert node_from(given_attributes) == expected
+
+
+@given(
+    st.fixed_dictionaries(dict.fromkeys(attributes(), st.text() | st.from_regex(r"[0-9.]+", fullmatch=True)))
+)
+def test_any_attributes_give_a_clock_or_none(found):
+    node = node_from(found)
+    assert node is None or node.clock > 0
+
+
+def test_a_bad_node_is_skipped_and_reported_and_a_shared_host_name_names_no_node():
+    nodes = {
+        "/v1/node/a": {"ID": "a", "Name": "a", "Attributes": {**attributes(), "unique.hostname": "same"}},
+        "/v1/node/b": {"ID": "b", "Attributes": {**attributes(total="12000"), "unique.hostname": "same"}},
+        "/v1/node/c": {"ID": "c", "Name": "bare", "Attributes": None},
+        "/v1/node/d": Reply(404),
+    }
+    cluster = read({"/v1/nodes": [{"ID": name} for name in "abcd"], **nodes})
+    assert (cluster.mean_clock(), cluster.node_of("", "a").clock, cluster.node_of("", "same")) == (
+        2500,
+        2000,
+        None,
+    )
+    assert (cluster.notes, cluster.errors) == (["2 of the nodes tell no clock, such as bare."], [])
+
+
+def test_a_job_that_cannot_be_read_keeps_its_row_and_one_that_vanished_does_not():
+    jobs = [stub("fine"), stub("broken"), stub("vanished")]
+    cluster = read({"/v1/jobs": jobs, "/v1/job/broken": Reply(500), "/v1/job/vanished": Reply(404)})
+    assert {key.job: group.reservation() for key, group in cluster.groups.items()} == {
+        "fine": 100,
+        "broken": None,
+    }
+    assert "job broken" in cluster.errors[0]
+
+
+def test_a_nomad_without_the_namespace_wildcard():
+    cluster = read({"/v1/jobs": lambda request: [] if request.form["namespace"] == "*" else [stub("old")]})
+    assert list(cluster.groups) == [GroupKey("default", "old", "g")]
+
+
+def test_a_running_child_stands_in_for_its_stopped_parent():
+    jobs = [stub(name, Stop=True) for name in "ab"]
+    jobs += [stub("a/dispatch-1-ff", ParentID="a"), stub("b/periodic-1", ParentID="b", Status="dead")]
+    assert [key.job for key in read({"/v1/jobs": jobs}).groups] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("job", "root"),
+    [("a/dispatch-x-1-ff/periodic-2", "a"), ("b/periodic-table", "b/periodic-table"), ("c/d", "c/d")],
+)
+def test_the_root_of_a_job(job, root):
+    assert Cluster(jobs={("default", "b/periodic-table")}).root("default", job) == root
