@@ -29,7 +29,7 @@ struct image {
 	u64 inode, start_code, end_code, start_stack;
 };
 /* The layout is read by views/stacks/recorder.py. */
-enum event { SCAN, SYNC, STATE_DB_SYNC, ON_CPU, EVENTS };
+enum event { SCAN, STATE_DB_SYNC, SYNC, ON_CPU, EVENTS };
 struct sample {
 	u32 event, owner, pid, parent_pid;
 	struct word command;

@@ -24,7 +24,7 @@ def host():
 
 
 def verdict_of(window, cap=200, ports=()):
-    crowding = Crowding(cap, list(ports))
+    crowding = Crowding(cap, tuple(ports))
     crowding.observe(window.first)
     crowding.observe(window.last)
     return judge(window, crowding)
@@ -177,6 +177,7 @@ def test_a_crash_loop_is_behind_the_syncs(host):
     with host.window() as window:
         host.sync(270)
         host.charge(metrics.TASK_STARTS, crashing.task, 50)
+        host.charge(metrics.TASK_LOOP_STARTS, crashing.task, 48)
         host.charge(metrics.TASK_STARTS, steady.task, 1)
         host.charge(metrics.STATEDB_REWRITES, crashing.agent, 30, "task")
         host.charge(metrics.STATEDB_REWRITES, steady.agent, 1, "alloc")

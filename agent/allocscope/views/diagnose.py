@@ -4,6 +4,7 @@ import argparse
 import math
 import time
 
+from allocscope import settings
 from allocscope.views import layout, source, thresholds
 from allocscope.views.findings.consul import Crowding
 from allocscope.views.findings.render import as_json, as_lines
@@ -13,7 +14,6 @@ from allocscope.views.window import Window
 
 # Often enough to catch a peak of connections, and to notice early that the agent has gone.
 SAMPLE_SECONDS = 15
-CONSUL_PORTS = [8500, 8501]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,20 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="Consul's limits.http_max_conns_per_client (default: %(default)s)",
     )
-    parser.add_argument(
-        "--consul.port",
-        dest="consul_ports",
-        type=between(int, 1, 65535),
-        action="append",
-        metavar="PORT",
-        help="where Consul serves HTTP; repeatable (default: 8500 and 8501)",
-    )
     source.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
+    consul_ports = settings.from_arguments(args).consul_ports
     with source.connect(args) as agent:
-        crowding = Crowding(args.consul_cap, (args.consul_ports or CONSUL_PORTS) if agent.local else [])
+        crowding = Crowding(args.consul_cap, consul_ports if agent.local else ())
         try:
             window = _watch(agent, args.seconds, crowding)
         finally:

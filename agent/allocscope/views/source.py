@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from allocscope import settings
 from allocscope.errors import UserError
 from allocscope.exporter.metrics import BUILD_INFO, PREFIX
 from allocscope.views.sample import Sample, parse
@@ -41,6 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         name = flag.replace(".", "_").replace("-", "_")
         default = os.environ.get(f"ALLOCSCOPE_{name.upper()}") or None
         group.add_argument(f"--{flag}", dest=name, metavar=metavar, default=default, help=text)
+    group.add_argument(
+        "--consul.port",
+        dest="consul_ports",
+        action="append",
+        metavar="PORT",
+        help="a Consul HTTP port, as for 'allocscope run'; repeatable (default: 8500 and 8501)",
+    )
 
 
 class NotListening(UserError):
@@ -156,9 +164,10 @@ def connect(args: argparse.Namespace) -> Iterator[Source]:
                     f"no agent listens at {DEFAULT_URL}; start it, name another with --agent,"
                     " or use sudo to load the probes for this run"
                 ) from None
-            from allocscope.collector import temporary
+            from allocscope.collector import following
 
-            source = Source(stack.enter_context(temporary()), "temporary probes", local=True)
+            collector = stack.enter_context(following(settings.from_arguments(args)))
+            source = Source(lambda: b"".join(collector.render()), "temporary probes", local=True)
         yield source
 
 

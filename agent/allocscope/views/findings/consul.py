@@ -130,7 +130,7 @@ class Crowding:
 
     cap: int
     # Where Consul's sockets can be seen: empty if the agent is on another host.
-    ports: list[int]
+    ports: tuple[int, ...]
     total: float = 0
     owners: Mapping[Owner, float] = field(default_factory=dict)
     sources: Mapping[tuple[str, str], int] = field(default_factory=dict)

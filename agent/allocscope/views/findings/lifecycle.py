@@ -90,16 +90,18 @@ def orphans(window: Window) -> Finding | None:
 
 
 def restart_loop(window: Window) -> Finding | None:
-    limit = thresholds.RESTART_LOOP_STARTS * max(1, window.seconds / thresholds.RESTART_LOOP_SECONDS)
-    starts = {owner: n for owner, n in window.increase(metrics.TASK_STARTS).by_owner().items() if n >= limit}
-    if not starts:
+    looping = window.increase(metrics.TASK_LOOP_STARTS).by_owner()
+    if not looping:
         return None
+    starts = {
+        task: n for task, n in window.increase(metrics.TASK_STARTS).by_owner().items() if task in looping
+    }
     killed = starts.keys() & window.increase(metrics.OOM_KILLS).by_owner().keys()
     return Finding(
         "warning",
-        max(starts.values()) / limit,
-        f"{count(len(starts), 'task')} started {number(sum(starts.values()))} times"
-        f" in {duration(window.seconds)}.",
+        sum(looping.values()) / thresholds.RESTART_LOOP_STARTS,
+        f"{count(len(looping), 'task keeps', 'tasks keep')} restarting:"
+        f" {count(sum(starts.values()), 'start')} in {duration(window.seconds)}.",
         [f"The OOM killer struck {number(len(killed))} of them"] if killed else [],
         [
             Advice(

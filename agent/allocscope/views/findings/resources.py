@@ -55,13 +55,16 @@ def over_reservation(window: Window) -> Finding | None:
     }
     if sum(excess.values()) < thresholds.CPU_OVER_EXCESS_HERTZ:
         return None
+    # Many small gaps count together, but are not worth naming beside a large one.
+    excess = _large_by_group(window, excess, thresholds.CPU_OVER_EXCESS_HERTZ) or excess
     waiting = window.increase(metrics.CPU_WAIT_SECONDS).where(role="task").by_owner()
     others_waited = sum(seconds for owner, seconds in waiting.items() if owner not in excess) / window.seconds
     return Finding(
         "warning",
         sum(excess.values()) / thresholds.CPU_OVER_EXCESS_HERTZ,
         _use_summary(excess, used, reserved),
-        [f"The other tasks together wait for a CPU {others_waited:.1%} of the time"] if waiting else [],
+        [f"The other tasks together wait for a CPU {others_waited:.0%} of the time"]
+        * (others_waited >= 0.01),
         [
             Advice(
                 "Nomad places tasks by what they reserve, and lets them use any idle CPU. It counts this node"
@@ -80,19 +83,14 @@ def under_reservation(window: Window) -> Finding | None:
     used = _hertz_used(window)
     reserved = window.now(metrics.CPU_RESERVED).by_owner()
     throughout = window.pids.keys() - window.increase(metrics.TASK_STARTS).by_owner().keys()
-    by_group: defaultdict[Allocation | str, dict[Owner, float]] = defaultdict(dict)
-    for owner, hertz in reserved.items():
-        idle = used.get(owner, 0) <= hertz * thresholds.CPU_UNDER_RATIO
-        if idle and owner in throughout and hertz > thresholds.DEFAULT_CPU_RESERVATION_HERTZ:
-            by_group[window.allocations.get(owner.alloc_id, owner.alloc_id)][owner] = hertz - used.get(
-                owner, 0
-            )
-    unused = {
-        owner: hertz
-        for tasks in by_group.values()
-        if sum(tasks.values()) >= thresholds.CPU_UNDER_UNUSED_HERTZ
-        for owner, hertz in tasks.items()
+    idle = {
+        task: hertz - used.get(task, 0)
+        for task, hertz in reserved.items()
+        if task in throughout
+        and hertz > thresholds.DEFAULT_CPU_RESERVATION_HERTZ
+        and used.get(task, 0) <= hertz * thresholds.CPU_UNDER_RATIO
     }
+    unused = _large_by_group(window, idle, thresholds.CPU_UNDER_UNUSED_HERTZ)
     if not unused:
         return None
     return Finding(
@@ -154,6 +152,19 @@ def overhead(window: Window) -> Finding | None:
             ),
         ),
     )
+
+
+def _large_by_group(window: Window, gaps: Mapping[Owner, float], limit: float) -> dict[Owner, float]:
+    """The tasks of those task groups whose gaps add up to the limit."""
+    groups: defaultdict[Allocation | str, dict[Owner, float]] = defaultdict(dict)
+    for task, hertz in gaps.items():
+        groups[window.allocations.get(task.alloc_id, task.alloc_id)][task] = hertz
+    return {
+        task: hertz
+        for group in groups.values()
+        if sum(group.values()) >= limit
+        for task, hertz in group.items()
+    }
 
 
 def _hertz_used(window: Window) -> dict[Owner, float]:

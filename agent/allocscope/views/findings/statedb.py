@@ -60,9 +60,10 @@ def statedb_syncs(window: Window) -> Finding | None:
 
     commits = window.increase(metrics.STATEDB_COMMITS)
     written = window.increase(metrics.STATEDB_WRITTEN).total()
+    empty = commits.where(kind="empty").total()
     evidence = [
-        f"{count(commits.total(), 'commit')} wrote {size(written)};"
-        f" {number(commits.where(kind='empty').total())} of them changed nothing",
+        f"{count(commits.total(), 'commit')} wrote {size(written)}"
+        + f"; {number(empty)} of them changed nothing" * bool(empty),
         f"A sync takes {number(1000 * waited / syncs)} ms, {waited / window.seconds:.1%} of the time in all",
     ]
     carried = window.now(metrics.ALLOCATIONS).by("state")

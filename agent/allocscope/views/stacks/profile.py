@@ -14,14 +14,17 @@ from allocscope.views.units import count, duration, number
 # In the order of `enum event` in explain.bpf.c.
 EVENTS = {
     "proc-scans": "/proc scans",
-    "syncs": "Syncs",
     "statedb-syncs": "Syncs of state.db",
+    "syncs": "Syncs",
     "on-cpu": "On CPU",
 }
 UNKNOWN = "[unknown]"
 # The mark by which flame-graph viewers colour a kernel frame.
 KERNEL_SUFFIX = "_[k]"
 _HOTTEST_FUNCTIONS = 5
+# One or two samples are chance, however large their share.
+_FEWEST_CPU_SAMPLES = 3
+_COMMIT = "bbolt.(*Tx).Commit"
 _GO_IMPORT_PATH = re.compile(r"^[\w.~%-]+(?:/[\w.~%-]+)*/")
 # Every goroutine, or every system call, starts with one of these.
 _BOILERPLATE = re.compile(
@@ -40,7 +43,9 @@ class Stack(NamedTuple):
 
     @property
     def process(self) -> str:
-        return f"{self.command} ({' '.join(filter(None, (self.owner.role, self.owner.task)))})"
+        role, task = self.owner.role, self.owner.task
+        link = " " if role == "task" else " of "
+        return f"{self.command} ({role}{link * bool(task)}{task})"
 
 
 class Profile(NamedTuple):
@@ -82,29 +87,31 @@ def as_folded(profile: Profile) -> str:
 
 def as_lines(profile: Profile, smallest_share: float) -> Iterator[str]:
     width = layout.terminal_width()
-    for line in wrapped(f"Watched {profile.subject} for {duration(profile.seconds)}.", width):
+    for line in wrapped(f"{duration(profile.seconds)} of {profile.subject}", width):
         yield styled(line, BOLD)
     absent = []
     for event, title in EVENTS.items():
         stacks: Counter[Frames] = Counter()
         for stack, times in profile.stacks.items():
             if stack.event == event:
-                stacks[stack.process, *map(_short, _telling(stack.frames))] += times
+                stacks[stack.process, *map(_short, _telling(stack))] += times
         if not (total := stacks.total()):
             absent.append(event)
             continue
+        smallest = smallest_share * total
         happened = total + profile.without_stack[event]
         yield ""
         if event == "on-cpu":
+            smallest = smallest and max(smallest, min(total, _FEWEST_CPU_SAMPLES))
             cores = happened / profile.cpu_samples_per_second / profile.seconds
             yield styled(f"{title}: {cores:.1%} of a core, from {count(total, 'sample')}", BOLD)
         else:
             yield styled(f"{title}: {happened:,}, or {number(happened / profile.seconds)} a second", BOLD)
         if happened > total:
             yield styled(f"That is too many to record: the shares are those of {total:,}.", DIM)
-        for times, text in _tree(stacks, smallest_share * total):
+        for times, text in _tree(stacks, smallest):
             yield _line(times / total, text, width)
-        if event == "on-cpu":
+        if event == "on-cpu" and total >= _HOTTEST_FUNCTIONS * _FEWEST_CPU_SAMPLES:
             yield styled("Innermost functions", BOLD)
             innermost: Counter[str] = Counter()
             for frames, times in stacks.items():
@@ -144,11 +151,14 @@ def _line(share: float, text: str, width: int) -> str:
     return f"{f'{share:.0%}' if share else '':>6}  {fit(text, max(20, width - 8))}"
 
 
-def _telling(frames: Frames) -> Iterator[str]:
+def _telling(stack: Stack) -> Iterator[str]:
     previous = ""
-    for frame in frames:
+    for frame in stack.frames:
         if frame != previous and not _BOILERPLATE.match(frame):
             yield frame
+        # Below this, each commit syncs in the same two places.
+        if stack.event != "on-cpu" and frame.endswith(_COMMIT):
+            return
         previous = frame
 
 

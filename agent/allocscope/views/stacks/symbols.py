@@ -90,7 +90,7 @@ class Symbols:
         new = [address for address in dict.fromkeys(addresses) if address not in names]
         if new and image in self._open:
             for address, (function, file) in zip(new, self._ask(image, new), strict=True):
-                names[address] = function or (file and f"[{Path(file).name.strip('[]')}]")
+                names[address] = function or _bracketed(file)
         elif new and (twin := self._twins.get(image.program)):
             # Another run of the same program has the same code, though its libraries lie elsewhere.
             own = [address for address in new if image.start_code <= address < image.end_code]
@@ -122,3 +122,8 @@ class Symbols:
             raise UserError(failure)
         answer: list[list[str | None]] = json.loads(line)
         return answer
+
+
+def _bracketed(file: str | None) -> str | None:
+    name = Path(file or "").name.strip("[]")
+    return f"[{name}]" if name else None
