@@ -1,17 +1,24 @@
 PREFIX ?= /usr/local
 PACKAGE_RELEASE ?= 1
 PACKAGE_DIR ?= dist
+# Not the development environment: `make install` must not bring the tests' programs onto a host.
+PACKAGE_VENV := build/package-venv
 INSTALL_SCRIPT = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' packaging/install.sh
 
-.PHONY: package install uninstall
+.PHONY: package install uninstall package-tools
 
-package: venv ## Build the .deb, the .rpm and an archive, each with its own Python and libbpf
-	@command -v rpmbuild >/dev/null || apt-get install --yes --no-install-recommends rpm
-	$(VENV)/bin/python packaging/package.py --release '$(PACKAGE_RELEASE)' '$(PACKAGE_DIR)'
+package-tools:
+	$(call apt-install,python3-venv libbpf1 clang binutils)
+	@test -x $(PACKAGE_VENV)/bin/pip || $(PYTHON) -m venv $(PACKAGE_VENV)
+	@$(PACKAGE_VENV)/bin/pip install -q -c requirements-dev.txt build py-rattler
 
-install: venv ## Install under /usr/local and start the service
+package: package-tools ## build a .deb, an .rpm and an archive, each with its own Python and libbpf
+	$(call apt-install,rpm)
+	$(PACKAGE_VENV)/bin/python packaging/package.py --release '$(PACKAGE_RELEASE)' '$(PACKAGE_DIR)'
+
+install: package-tools ## install under /usr/local and start the service (root)
 	@tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && \
-	$(VENV)/bin/python packaging/package.py --tree '$(PREFIX)' "$$tree" && $(INSTALL_SCRIPT) "$$tree"
+	$(PACKAGE_VENV)/bin/python packaging/package.py --tree '$(PREFIX)' "$$tree" && $(INSTALL_SCRIPT) "$$tree"
 
-uninstall: ## Stop the service and remove what `make install` installed
+uninstall: ## stop the service and remove what `make install` installed (root)
 	@$(INSTALL_SCRIPT)

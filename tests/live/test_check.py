@@ -86,7 +86,7 @@ def test_nomad_with_acls(lab):
     _, results = check(lab, env=cluster.environment(secret))
     assert "read-job" in results["Nomad API"]["detail"]
     assert secret not in json.dumps(results)
-    assert results["state.db"]["detail"] == f"{cluster.state_db}, 2 allocations"
+    assert results["state.db"]["detail"] == f"{cluster.state_db}, allocations: 2"
 
     (policy,) = CHECKOUT.glob("systemd/*.hcl")
     _, results = check(lab, env=cluster.environment(cluster.create_token(policy.read_text())))

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 
 from allocscope import settings as run_settings
-from allocscope.nomad.api import Settings as NomadSettings
 from allocscope.views import layout
 from allocscope.views.checks import agent, consul, kernel, nomad, service
 from allocscope.views.checks.result import Result
@@ -26,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     results = list(service.adopt_settings(os.environ))
     settings = run_settings.from_arguments(args)
-    api = NomadSettings.from_environ(os.environ)
     if settings.log_level == "debug":
         logging.basicConfig(level=logging.DEBUG, format="%(levelname)s %(message)s")
     else:
@@ -34,11 +32,10 @@ def main(args: argparse.Namespace) -> int:
         logging.disable()
 
     trial = kernel.try_probes(settings)
-    serving, running = agent.check_address(settings)
     results += trial.results
-    results += nomad.check(settings, api, trial, running)
+    results += nomad.check(settings, trial)
     results += consul.check(settings, trial)
-    results += [serving, agent.check_symbols()]
+    results += [agent.check_address(settings), agent.check_symbols()]
 
     ready = all(result.status != "failed" for result in trial.results)
     if args.json:

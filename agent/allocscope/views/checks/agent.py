@@ -16,21 +16,21 @@ from allocscope.views.stacks.symbols import Symbols
 _NAME = "agent"
 
 
-def check_address(settings: Settings) -> tuple[Result, Sample | None]:
-    """Also returns a scrape of the agent that is running there, if one is."""
+def check_address(settings: Settings) -> Result:
+    address = settings.listen_address
     try:
-        server = Server(settings.listen_address, settings.web_config, lambda _: (), bool)
+        server = Server(address, settings.web_config, lambda _: (), bool)
     except AddressInUse as error:
         if settings.web_config:
             return Result(
-                _NAME, "ok", f"{settings.listen_address} is in use; {settings.web_config} is valid"
-            ), None
-        sample = _scrape(settings.listen_address)
-        return _running(sample, settings) if sample else from_error(_NAME, "warning", error), sample
+                _NAME, "skipped", f"{settings.web_config} is valid; {address} is in use, and not asked"
+            )
+        sample = _scrape(address)
+        return _running(sample, settings) if sample else from_error(_NAME, "warning", error)
     except UserError as error:
-        return from_error(_NAME, "warning", error), None
+        return from_error(_NAME, "warning", error)
     server.close()
-    return Result(_NAME, "ok", f"not running; it can serve {server.url}"), None
+    return Result(_NAME, "ok", f"not running; it can serve {server.url}")
 
 
 def _scrape(address: str) -> Sample | None:
