@@ -15,7 +15,7 @@ enum { MM_FILEPAGES, MM_ANONPAGES, MM_SWAPENTS, MM_SHMEMPAGES };
 #define PAGES(memory, kind) \
 	({ \
 		s64 pages_ = FIELD_EXISTS(struct mm_struct___atomic, rss_stat) ? \
-				     ((struct mm_struct___atomic *)(memory))->rss_stat.count[kind].counter : \
+				     READ(((struct mm_struct___atomic *)(memory))->rss_stat.count[kind].counter) : \
 				     (memory)->rss_stat[kind].count; \
 		pages_ > 0 ? pages_ : 0; \
 	})

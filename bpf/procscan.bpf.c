@@ -4,25 +4,17 @@ enum { SCANS, OPENS };
 #define MAX_ROWS 16384
 #define LOST_ROWS LOST_PROCSCAN
 #include "counts.h"
+#include "procfs.h"
 #include "syscall.h"
 
-#define PROC_SUPER_MAGIC 0x9fa0
-#define PROC_ROOT_INO 1
 /* /proc/<pid>/task/<tid>/net/dev_snmp6/<device> is the deepest. */
 #define MAX_DEPTH 7
-
-INLINE bool is_on_procfs(struct dentry *entry)
-{
-	return READ(READ(entry->d_sb)->s_magic) == PROC_SUPER_MAGIC;
-}
 
 INLINE void count_scan(struct pt_regs *registers)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	struct file *file = file_of(task, ARGUMENT_1(task, registers));
 
-	if (READ(READ(file->f_inode)->i_ino) == PROC_ROOT_INO && !READ(file->f_pos) &&
-	    is_on_procfs(READ(file->f_path.dentry)))
+	if (starts_scan(file_of(task, ARGUMENT_1(task, registers))))
 		add(row_of(owner_of(task), 0), SCANS, 1);
 }
 ON_ENTER(getdents, count_scan)

@@ -78,8 +78,11 @@ VERIFIED_ALONE int scan_chunk(struct __sk_buff *packet, struct scanner *scanner,
 	u64 state = scanner->state & STATE_MASK;
 	u32 seen = 0;
 	for (u64 index = 0; index < CHUNK_SIZE; index++) {
-		u32 step = grammar.steps[state | (grammar.classes[bytes[index]] & (BYTE_CLASSES - 1))];
+		u64 class = grammar.classes[bytes[index]] & (BYTE_CLASSES - 1);
 
+		/* The compiler would turn the sum into an `or`, whose bounds Linux 6.1 cannot follow. */
+		OPAQUE(class);
+		u32 step = grammar.steps[state + class];
 		seen |= step;
 		state = step & STATE_MASK;
 		if (__builtin_expect(step & (CAPTURE_ALLOC | CAPTURE_CHECK), 0))

@@ -11,6 +11,7 @@ OWNER_LINGER_SECONDS = 300
 JOB_LINGER_SECONDS = 3600
 MAX_OWNER_SERIES = 100_000
 MAX_JOB_SERIES = 50_000
+MAX_NODE_SERIES_OF_A_METRIC = 5_000
 MAX_PLAIN_SERIES = 20_000
 
 # Rendered labels to value. Plain dicts of integers keep a series near 100 bytes and let C code render them.
@@ -20,10 +21,11 @@ Series = dict[bytes, int]
 class Sums:
     """One owned metric at its three levels."""
 
-    __slots__ = ("job", "metric", "node", "owner")
+    __slots__ = ("cells", "job", "metric", "node", "owner")
 
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
+        self.cells: dict[bytes, Cell] = {}
         self.owner: Series = {}
         self.job: Series = {}
         self.node: Series = {}
@@ -71,12 +73,11 @@ class JobAccount:
 class Cell:
     """One owner's series of one metric, with the keys of the job and node series that it adds to."""
 
-    __slots__ = ("account", "detail", "job_key", "node_key", "owner_key", "sums", "unplaced")
+    __slots__ = ("job_key", "key", "node_key", "owner_key", "sums", "unplaced")
 
-    def __init__(self, account: "Account", sums: Sums, detail: bytes, node_key: bytes) -> None:
-        self.account = account
+    def __init__(self, sums: Sums, key: bytes, node_key: bytes) -> None:
         self.sums = sums
-        self.detail = detail
+        self.key = key
         self.node_key = node_key
         self.owner_key: bytes | None = None
         self.job_key: bytes | None = None
@@ -208,17 +209,19 @@ class Ledger:
     def cell(self, account: Account, metric: Metric, *labels: str) -> Cell:
         """The series to add to, which appears with this call. Hold the account for as long as it is kept."""
         sums = self.owned.get(metric) or self.owned.setdefault(metric, Sums(metric))
-        detail = self._shared(b"," + label_text(metric.labels, labels)) if labels else b""
-        for cell in account.cells:
-            if cell.sums is sums and cell.detail == detail:
-                return cell
-        cell = Cell(
-            account, sums, detail, self._shared(b'role="%b"%b' % (account.owner.role.encode(), detail))
-        )
+        detail = b"," + label_text(metric.labels, labels) if labels else b""
+        role = b'role="%b"' % account.owner.role.encode()
+        if role + detail not in sums.node and len(sums.node) >= MAX_NODE_SERIES_OF_A_METRIC:
+            self.drop("series")
+            detail = b"," + label_text(metric.labels, ["other"] * len(labels))
+        key = (account.labels or role) + detail
+        if key in sums.cells:
+            return sums.cells[key]
+        cell = sums.cells[key] = Cell(sums, key, self._shared(role + detail))
         account.cells.append(cell)
         sums.node.setdefault(cell.node_key, 0)
         if account.labels:
-            self._link_owner(cell, account.labels)
+            self._link_owner(cell, account.owner)
         if account.job:
             self._link_job(cell, account.job)
         return cell
@@ -263,14 +266,14 @@ class Ledger:
         """One object for equal keys, of which thousands of cells would each hold a copy."""
         return self._keys.setdefault(key, key)
 
-    def _link_owner(self, cell: Cell, labels: bytes) -> None:
+    def _link_owner(self, cell: Cell, owner: Owner) -> None:
         if self._owner_series >= MAX_OWNER_SERIES:
             self.drop("series")
             return
         names = cell.sums.metric.owner_labels
+        cell.owner_key = cell.key
         if names != OWNER_LABELS:
-            labels = label_text(names, [getattr(cell.account.owner, name) for name in names])
-        cell.owner_key = labels + cell.detail if cell.detail else labels
+            cell.owner_key = label_text(names, [getattr(owner, name) for name in names])
         cell.sums.owner[cell.owner_key] = 0
         self._owner_series += 1
 
@@ -291,11 +294,10 @@ class Ledger:
         owner = account.owner
         del self._accounts[owner]
         for cell in account.cells:
+            del cell.sums.cells[cell.key]
             if cell.owner_key:
                 del cell.sums.owner[cell.owner_key]
                 self._owner_series -= 1
-        # Cells point back at the account; without this only a full collection would free them.
-        account.cells.clear()
         if owner.alloc_id:
             siblings = self._accounts_of[owner.alloc_id]
             siblings.remove(account)

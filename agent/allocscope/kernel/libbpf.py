@@ -51,7 +51,7 @@ class BpfError(UserError):
     """The kernel or libbpf refused a step."""
 
     def __init__(self, step: str, errno: int) -> None:
-        super().__init__(f"cannot {step}: {os.strerror(errno)}; --log.level=debug shows libbpf's reason")
+        super().__init__(f"cannot {step}: {os.strerror(errno)}; 'allocscope run --log.level=debug' shows why")
         self.errno = errno
 
 
