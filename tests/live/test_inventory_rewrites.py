@@ -1,0 +1,49 @@
+"""Why state.db is being synced: a crash loop and an idle client must look different."""
+
+from tests.lab import jobs, truth
+from tests.lab.agent import Allocscope
+from tests.lab.nomad import Cluster
+from tests.lab.support import eventually
+
+REWRITES = "statedb_alloc_rewrites_total"
+
+
+def test_idle_client_shows_only_alloc_rewrites_and_a_crash_loop_leads_the_task_ones(lab):
+    cluster = Cluster(lab, "1.11.3", drivers=("raw_exec",))
+    # Nomad's minutely snapshot changes a value only where a map's order can change.
+    meta = {f"key{number}": "" for number in range(20)}
+    idle = cluster.run(jobs.batch("done", count=4) | {"Meta": meta})
+    idle += cluster.run(jobs.service("web") | {"Meta": meta})
+
+    def start_between_commits():
+        before = truth.commits(cluster.state_db)
+        agent = Allocscope(lab)
+        agent.expect(5, "alloc_info")
+        if truth.commits(cluster.state_db) != before:
+            agent.stop()
+            raise AssertionError("Nomad committed while allocscope started")
+        return agent, before
+
+    agent, commits_before = eventually(start_between_commits, timeout=60)
+    scrape = agent.expect(
+        {(alloc_id, "alloc"): 1 for alloc_id in idle}, REWRITES, "alloc_id", "cause", timeout=75
+    )
+    assert scrape.by("allocations", "state") == {"live": 1, "terminal": 4, "collected": 0}
+    assert scrape.value("statedb_size_bytes") == cluster.state_db.stat().st_size
+
+    loop = jobs.crash_loop("loop")
+    cluster.submit(loop)
+
+    def loop_leads(scrape):
+        by_job = scrape.by(f"job_{REWRITES}", "nomad_job", cause="task")
+        assert by_job.keys() == {"loop"}
+        assert by_job["loop"] >= 3
+
+    agent.eventually(loop_leads, timeout=30)
+    cluster.stop_job(loop)
+
+    def commits_equal_the_txids_rise(scrape):
+        assert scrape.sum("statedb_commits_total") == truth.commits(cluster.state_db) - commits_before
+
+    scrape = agent.eventually(commits_equal_the_txids_rise)
+    assert scrape.sum(REWRITES, cause="task") <= scrape.sum("statedb_commits_total", kind="data")
