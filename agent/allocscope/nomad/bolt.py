@@ -67,15 +67,20 @@ class Snapshot:
     def top(self) -> list[Item]:
         return self.items(_BUCKET.pack(self._root))
 
-    def items(self, bucket: bytes) -> list[Item]:
-        """All that a bucket holds, given its value."""
+    def items(self, bucket: bytes, start: bytes = b"") -> list[Item]:
+        """What a bucket holds, given its value. Pages with only keys below `start` are not read."""
         root = root_page(bucket)
         if not root:
             return leaf_items(bucket[_BUCKET.size :])
         page = self._page(root)
-        if page[8] == LEAF:
+        if page[8] != BRANCH:
             return leaf_items(page)
-        return [item for leaf in self._leaves(page, b"", 0) for item in leaf_items(leaf)]
+        items = []
+        for child in _children(page, start):
+            page = self._page(child)
+            for leaf in self._leaves(page, start, 1) if page[8] == BRANCH else (page,):
+                items += leaf_items(leaf)
+        return items
 
     def leaves(self, bucket: bytes, start: bytes = b"") -> Iterator[bytes]:
         """A bucket's leaf pages in key order, from the one where the key `start` belongs."""
@@ -83,21 +88,13 @@ class Snapshot:
         return self._leaves(self._page(root) if root else bucket[_BUCKET.size :], start, 0)
 
     def _leaves(self, page: bytes, start: bytes, depth: int) -> Iterator[bytes]:
-        flags, count = _shape(page)
-        if flags != BRANCH:
+        if _shape(page)[0] != BRANCH:
             yield page
-            return
-        if depth >= MAX_DEPTH or not count:
-            raise Unreadable("its tree of pages has a cycle or a dead end")
-        elements = list(_BRANCH_ELEMENT.iter_unpack(page[16 : 16 + 16 * count]))
-        first = 0
-        if start:
-            for number, (position, key_size, _) in enumerate(elements):
-                key_at = 16 + 16 * number + position
-                if page[key_at : key_at + key_size] <= start:
-                    first = number
-        for _, _, child in elements[first:]:
-            yield from self._leaves(self._page(child), start, depth + 1)
+        elif depth >= MAX_DEPTH:
+            raise Unreadable("its tree of pages has a cycle")
+        else:
+            for child in _children(page, start):
+                yield from self._leaves(self._page(child), start, depth + 1)
 
     def _page(self, page_id: int) -> bytes:
         size = self._page_size
@@ -144,6 +141,20 @@ def leaf_items(page: bytes) -> list[Item]:
     if end > len(page):
         raise Unreadable("a page is damaged")
     return items
+
+
+def _children(branch: bytes, start: bytes) -> list[int]:
+    """A branch page's children, from the one where the key `start` belongs."""
+    children: list[int] = []
+    element_at = 16
+    for position, key_size, child in _BRANCH_ELEMENT.iter_unpack(branch[16 : 16 + 16 * _shape(branch)[1]]):
+        if start and branch[element_at + position : element_at + position + key_size] <= start:
+            children.clear()
+        children.append(child)
+        element_at += 16
+    if not children:
+        raise Unreadable("a page is damaged")
+    return children
 
 
 def _shape(page: bytes) -> tuple[int, int]:

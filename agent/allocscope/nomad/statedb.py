@@ -120,7 +120,9 @@ class StateDb:
                 # Moving a root away and back takes two commits.
                 or (known.pages and snapshot.txid > self.txid + 1 and not _same_pages(fd, known.pages))
             ):
-                self._read(snapshot, alloc_id, value, known)
+                self._refresh(snapshot, alloc_id, value, known)
+            elif known.pages and _has_settled(self.allocations[alloc_id]):
+                known.pages = None
             seen.add(alloc_id)
 
         if not self._scan(fd, visit, lambda leaf: True):
@@ -182,6 +184,20 @@ class StateDb:
                 return True
         return False
 
+    def _refresh(self, snapshot: Snapshot, alloc_id: str, value: bytes, known: _Bucket | None) -> None:
+        """Nomad rewrites every allocation once a minute. Of a settled one, little needs reading."""
+        if known and not known.pages and known.task_content is not None and (root := root_page(value)):
+            try:
+                same_tasks = _task_roots(snapshot.items(value, _TASK_PREFIX)) == known.task_roots
+            except Unreadable:
+                same_tasks = False
+            if same_tasks:
+                snapshot.confirm()
+                known.root = root
+                self.changes.rewrites.append((sys.intern(alloc_id), "alloc"))
+                return
+        self._read(snapshot, alloc_id, value, known)
+
     def _read(self, snapshot: Snapshot, alloc_id: str, value: bytes, known: _Bucket | None) -> None:
         if known is None:
             if not _ALLOC_ID.fullmatch(alloc_id.encode("latin-1")):
@@ -194,7 +210,7 @@ class StateDb:
         bucket = _Bucket(root_page(value))
         allocation = None
         with contextlib.suppress(*_DAMAGE):
-            allocation = self._decode(snapshot, alloc_id, snapshot.items(value), bucket, known)
+            allocation = self._decode(snapshot, alloc_id, snapshot.items(value), bucket)
         snapshot.confirm()
         if allocation is None:
             self.changes.damaged += alloc_id not in self.damaged
@@ -206,24 +222,15 @@ class StateDb:
             task_changed = known.task_content != bucket.task_content
             if task_changed or bucket.root:
                 self.changes.rewrites.append((alloc_id, "task" if task_changed else "alloc"))
-        if allocation.live or time.time() - max(allocation.ended, default=0) < SETTLE_SECONDS:
+        if not _has_settled(allocation):
             bucket.pages = _fingerprint(snapshot.trail)
         self._buckets[alloc_id] = bucket
         if allocation != self.allocations.get(alloc_id):
             self.allocations[alloc_id] = allocation
             self.changes.allocations.append((alloc_id, allocation))
 
-    def _decode(
-        self, snapshot: Snapshot, alloc_id: str, items: list[Item], bucket: _Bucket, known: _Bucket | None
-    ) -> Allocation:
-        for key, value, is_bucket in items:
-            if is_bucket and key.startswith(_TASK_PREFIX):
-                bucket.task_roots = crc32(value, bucket.task_roots)
-        settled = known and not known.pages and known.task_content is not None
-        if known and settled and known.task_roots == bucket.task_roots:
-            # Nomad's minutely snapshot of an ended allocation: nothing that is kept can have changed.
-            bucket.task_content = known.task_content
-            return self.allocations[alloc_id]
+    def _decode(self, snapshot: Snapshot, alloc_id: str, items: list[Item], bucket: _Bucket) -> Allocation:
+        bucket.task_roots = _task_roots(items)
         wire = health = None
         states = {}
         content = 0
@@ -250,6 +257,18 @@ def _allocations_bucket(snapshot: Snapshot) -> bytes:
     if top and meta.get(b"version") not in SCHEMA_VERSIONS:
         raise Unreadable("its schema version is unknown")
     return top.get(b"allocations", b"")
+
+
+def _has_settled(allocation: Allocation) -> bool:
+    return not allocation.live and time.time() - max(allocation.ended, default=0) > SETTLE_SECONDS
+
+
+def _task_roots(items: list[Item]) -> int:
+    checksum = 0
+    for key, value, is_bucket in items:
+        if is_bucket and key.startswith(_TASK_PREFIX):
+            checksum = crc32(value, checksum)
+    return checksum
 
 
 def _fingerprint(trail: list[tuple[int, bytes]]) -> "array[int]":

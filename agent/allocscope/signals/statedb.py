@@ -31,6 +31,8 @@ class ClientState(NamedTuple):
     version: str
     size: int
     readable: bool
+    # 0 while Nomad is down.
+    pid: int
 
 
 class HostState(NamedTuple):
@@ -235,7 +237,7 @@ class StateFiles:
 
     def _publish(self, pids: tuple[int, ...]) -> None:
         clients = tuple(
-            ClientState(each.node_id, each.node_name, each.version, each.db.size, each.readable)
+            ClientState(each.node_id, each.node_name, each.version, each.db.size, each.readable, each.pid)
             for each in self._clients
             if each.walked_at or not self._read
         )
