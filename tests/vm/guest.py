@@ -8,17 +8,19 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.lab import programs
 from tests.vm import image
 
 # What the guest sees. /srv is thrown away at power-off; /mnt is the exchange directory on the host.
 CHECKOUT = "/srv/allocscope"
 VENV = "/srv/venv"
-LAB_CACHE = image.CACHE.parent
 NOT_COPIED = shutil.ignore_patterns(".*", "__pycache__", "build", "dist")
 
 COMMAND = f"""\
-export HOME=/root LANG=C.UTF-8 PATH={VENV}/bin:$PATH PYTHONUNBUFFERED=1 ALLOCSCOPE_GUEST=1
-ln -s /srv/lab {LAB_CACHE}
+export HOME=/root LANG=C.UTF-8 PATH={VENV}/bin:$PATH PYTHONUNBUFFERED=1
+export ALLOCSCOPE_GUEST=1 ALLOCSCOPE_REQUIRE_LIVE=1 ALLOCSCOPE_LAB_SLOWDOWN=5
+export ALLOCSCOPE_LAB_CACHE={programs.CACHE}
+mount --mkdir /dev/vdc {programs.CACHE}
 cd {CHECKOUT}
 {{command}} >>/mnt/output 2>&1
 echo $? >/mnt/status
@@ -48,24 +50,19 @@ def _stage_python(staging):
     warm_up = (
         f"python -m compileall -q {CHECKOUT}; cd {CHECKOUT}; pytest --collect-only tests/live tests/vm/inside"
     )
-    image.run_as_guest(staging, "/srv", "env", f"PATH={VENV}/bin", "/bin/sh", "-c", f"{warm_up}; true")
+    image.run_as_guest(
+        staging, "/srv", "env", f"PATH={VENV}/bin", "ALLOCSCOPE_GUEST=1", "/bin/sh", "-c", f"{warm_up}; true"
+    )
 
 
-def _stage_lab_programs(staging):
-    def skipped(directory, names):
-        return [name for name in names if Path(directory, name) == image.CACHE or name.startswith(".")]
-
-    shutil.copytree(LAB_CACHE, staging / "lab", ignore=skipped, symlinks=True, copy_function=os.link)
-
-
-def _qemu(kernel, root, payload, exchange):
+def _qemu(kernel, disks, exchange):
     full = image.full()
     return [
         *("qemu-system-x86_64", "-accel", "tcg,thread=single", "-cpu", "qemu64", "-smp", "1", "-m", "4096"),
         *("-nic", "none", "-display", "none", "-vga", "none", "-monitor", "none", "-no-reboot"),
         *("-serial", f"file:{exchange}/console", "-device", "virtio-rng-pci", "-snapshot"),
         *("-kernel", full / f"vmlinuz-{kernel}", "-initrd", full / f"initrd-{kernel}"),
-        *("-drive", f"file={root},format=raw,if=virtio", "-drive", f"file={payload},format=raw,if=virtio"),
+        *(word for disk in disks for word in ("-drive", f"file={disk},format=raw,if=virtio")),
         *("-virtfs", f"local,path={exchange},mount_tag=exchange,security_model=none"),
         *("-append", "console=ttyS0 quiet panic=-1 mitigations=off systemd.unit=guest-command.service"),
     ]
@@ -88,9 +85,9 @@ def run(kernel, command, exchange, timeout, bare=False, stream=None):
         (staging / "allocscope" if bare else staging).mkdir(parents=True)
         if not bare:
             _stage_python(staging)
-        _stage_lab_programs(staging)
-        image.make_disk(staging, payload, "6G")
-        qemu = ["timeout", "--foreground", str(timeout), *_qemu(kernel, root, payload, exchange)]
+        image.make_disk(staging, payload, "1G")
+        disks = [root, payload, image.lab_programs() / "programs.img"]
+        qemu = ["timeout", "--foreground", str(timeout), *_qemu(kernel, disks, exchange)]
         with subprocess.Popen(qemu, stdin=subprocess.DEVNULL) as guest:
             follow = ["tail", "--bytes=+1", "--follow", f"--pid={guest.pid}", "-s0.2", exchange / "output"]
             with subprocess.Popen(follow, stdout=stream or sys.stdout):

@@ -1,6 +1,5 @@
 """Builds the guests' disks, kernels and Python libraries, and caches each under a hash of its recipe."""
 
-import fcntl
 import hashlib
 import lzma
 import shutil
@@ -9,8 +8,11 @@ import sys
 import tomllib
 from pathlib import Path
 
+from tests.lab import programs
+from tests.lab.support import file_lock
+
 CHECKOUT = Path(__file__).parents[2]
-CACHE = Path("/var/cache/allocscope-lab/vm")
+CACHE = programs.CACHE / "vm"
 SUITE = "bookworm"
 PYTHON_VERSION = "3.11"
 KERNELS = {"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64"}
@@ -79,8 +81,7 @@ def cached(name, recipe, build):
     """The directory that `build` filled for this recipe. What older recipes left is removed."""
     directory = CACHE / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}"
     CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with file_lock(CACHE / f"{name}.lock"):
         if not (directory / "complete").exists():
             print(f"Building {directory}", file=sys.stderr, flush=True)
             run("rm", "-rf", "--one-file-system", *CACHE.glob(f"{name}-*"))
@@ -171,6 +172,21 @@ def libraries():
         compile_bytecode(directory, "/srv/venv/lib/python3.11/site-packages")
 
     return cached("libraries", (PYTHON_VERSION, wanted, lock.read_text()), build)
+
+
+def lab_programs():
+    """Holds programs.img, a copy of all that the lab has fetched so far."""
+    fetched = sorted(marker.parent for marker in programs.CACHE.glob("*/.finished"))
+
+    def build(directory):
+        staging = directory / "tree"
+        staging.mkdir()
+        for program in fetched:
+            run("cp", "--archive", "--link", program, staging)
+        make_disk(staging, directory / "programs.img", "4G")
+        shutil.rmtree(staging)
+
+    return cached("programs", fetched, build)
 
 
 def run_as_guest(directory, guest_path, *command):

@@ -1,0 +1,4 @@
+import os
+
+# These tests reconfigure Docker, install units and set the clock.
+collect_ignore = [] if os.environ.get("ALLOCSCOPE_GUEST") else ["inside"]
