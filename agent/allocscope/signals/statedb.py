@@ -23,6 +23,8 @@ PEEK_SECONDS = 0.05
 MIN_SEARCH_SECONDS, MAX_SEARCH_SECONDS = 0.1, 60.0
 # How long a stopped client's allocations are kept while another client runs.
 RETIRE_SECONDS = 600
+# Any user can start an agent, and each client costs two threads.
+MAX_CLIENTS = 8
 
 
 class ClientState(NamedTuple):
@@ -98,6 +100,8 @@ class StateFiles:
             os.eventfd_write(self._wake, 1)
 
     def close(self) -> None:
+        if self._stopped:
+            return
         self._stopped = True
         os.eventfd_write(self._wake, 1)
         if self._thread.ident:
@@ -152,9 +156,15 @@ class StateFiles:
         if walking and any(client.file for client in self._clients):
             for client in [each for each in self._clients if not each.file]:
                 if now - client.released_at > RETIRE_SECONDS:
-                    self.changes.append(Changes([(alloc_id, None) for alloc_id in client.db.allocations]))
-                    self._clients.remove(client)
+                    self._retire(client)
         self._publish(pids)
+
+    def _retire(self, client: _Client) -> None:
+        self._clients.remove(client)
+        others = {
+            key: each for other in reversed(self._clients) for key, each in other.db.allocations.items()
+        }
+        self.changes.append(Changes([(alloc_id, others.get(alloc_id)) for alloc_id in client.db.allocations]))
 
     def _search(self, pids: tuple[int, ...], now: float) -> None:
         holders = {client.pid for client in self._clients}
@@ -173,8 +183,7 @@ class StateFiles:
             try:
                 file = find_state_db(pid)
                 self._hidden.discard(pid)
-                if file:
-                    self._adopt(pid, file)
+                if file and self._adopt(pid, file):
                     del self._searches[pid]
             except PermissionError:
                 # The kernel says the same of a process that has just gone.
@@ -184,22 +193,30 @@ class StateFiles:
             except OSError:
                 continue
 
-    def _adopt(self, pid: int, file: StateFile) -> None:
+    def _adopt(self, pid: int, file: StateFile) -> bool:
         if any(client.file and client.identity == file.identity for client in self._clients):
             # A child between fork and exec shares the agent's descriptors.
-            raise FileExistsError
-        fd = file.open() if self._read else None
-        path = file.directory
+            return False
         idle = [client for client in self._clients if not client.file]
-        same = [each for each in idle if each.identity == file.identity] + [
-            each for each in idle if each.path == path
+        node_id, path = file.node_id(), file.directory
+        # The same client again: as it was, moved to another directory, or wiped.
+        same = [
+            *(each for each in idle if each.identity == file.identity),
+            *(each for each in idle if node_id and each.node_id == node_id),
+            *(each for each in idle if each.path == path),
         ]
+        if not same and len(self._clients) >= MAX_CLIENTS:
+            if not idle:
+                self._complaints.say("clients", f"only the first {MAX_CLIENTS} Nomad clients are read")
+                return False
+            self._retire(idle[0])
+        fd = file.open() if self._read else None
         client = same[0] if same else _Client(self._meta_keys)
         if not same:
             self._clients.append(client)
         client.db.forget_pages()
         client.file, client.pid, client.path, client.identity, client.fd = file, pid, path, file.identity, fd
-        client.node_id, client.walked_at = "", 0.0
+        client.node_id, client.walked_at = node_id, 0.0
         client.version = nomad_version(f"/proc/{pid}/exe")
         if fd is not None:
             try:
@@ -210,6 +227,7 @@ class StateFiles:
                     f"cannot watch state.db ({error.strerror}), so the shortest allocations may go unnamed;"
                     " raise fs.inotify.max_user_instances",
                 )
+        return True
 
     def _scan(self, client: _Client, *, walking: bool) -> None:
         if client.fd is None or not (walking or client.readable):
@@ -227,6 +245,12 @@ class StateFiles:
                 self._complaints.say("statedb", f"cannot read {client.path}/state.db: {cause}")
                 client.walked_at, client.readable = began, False
         changes = client.db.take_changes()
+        for earlier in self._clients[: self._clients.index(client)]:
+            # One agent's file has no say about another's allocations.
+            changes.allocations = [
+                each for each in changes.allocations if each[0] not in earlier.db.allocations
+            ]
+            changes.rewrites = [each for each in changes.rewrites if each[0] not in earlier.db.allocations]
         if changes.damaged:
             self._complaints.say("statedb", f"some allocations in {client.path}/state.db cannot be decoded")
         if changes.allocations:

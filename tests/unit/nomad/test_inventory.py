@@ -62,9 +62,9 @@ def start(nomad):
 def idle_process():
     processes = []
 
-    def spawn(*flags):
+    def spawn(*flags, **options):
         argv = [sys.executable, "-S", "-c", "print(flush=True); input()", "agent", *flags]
-        processes.append(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        processes.append(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options))
         processes[-1].stdout.readline()
         return processes[-1].pid
 
@@ -208,6 +208,27 @@ def test_file_made_later_then_let_go_then_replaced(tmp_path, start):
         file.path.unlink()
     host.until(lambda: host.inventory.ended_for(alloc_id(1), "main"))
     host.expect(0, "statedb_alloc_rewrites_total")
+
+
+def test_two_clients_and_the_retirement_of_one(file, tmp_path, start, idle_process):
+    file.put(allocation(1, "first"))
+    file.commit()
+    host = start()
+    host.expect(1, "alloc_info")
+    other = StateFile(tmp_path / "other", node_id=alloc_id("another node"))
+    other.put(allocation(1, "impostor"))
+    other.put(allocation(2, "second"))
+    other.commit()
+    pid = idle_process(pass_fds=[other.fd])
+    other.close()
+    host.pids = [os.getpid(), pid]
+    scrape = host.expect({"first": 1, "second": 1}, "alloc_info", "nomad_job")
+    assert scrape.by("node_info", "node_id").keys() == {NODE_ID, alloc_id("another node")}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(statedb, "RETIRE_SECONDS", 0)
+        host.pids = [os.getpid()]
+        host.expect({NODE_ID: 1}, "node_info", "node_id")
+    host.expect({"first": 100e6, "second": 0}, "job_task_cpu_reserved_hertz", "nomad_job")
 
 
 def test_only_the_locked_file_is_the_agents(tmp_path):
