@@ -1,0 +1,155 @@
+"""PromQL that the dashboards and the rules share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from allocscope.exporter import metrics
+from allocscope.exporter.metrics import PREFIX, Metric
+from allocscope.views import thresholds
+
+# One scraped allocscope. Joins name these two labels, so that further target labels do no harm.
+TARGET = "job, instance"
+
+
+def one_of(label: str, values: Sequence[str]) -> str:
+    return f'{label}=~"{"|".join(values)}"'
+
+
+TASK = 'role="task"'
+EXECUTOR = 'role="executor"'
+AGENT = 'role="agent"'
+OVERHEAD = one_of("role", thresholds.OVERHEAD_ROLES)
+STATEDB = 'file="state.db"'
+TERMINAL = 'allocs="terminal"'
+
+
+class Window(NamedTuple):
+    """The time that a query looks back over."""
+
+    duration: str
+    seconds: str
+    # Pins the window to the end of a graph, so that every step of it gives the same answer.
+    pinned: bool = False
+
+    @classmethod
+    def of(cls, seconds: int) -> "Window":
+        return cls(f"{seconds // 60}m" if seconds % 60 == 0 else f"{seconds}s", str(seconds))
+
+    def over(self, selector: str) -> str:
+        return f"{selector}[{self.duration}]" + (" @ end()" if self.pinned else "")
+
+    def rate(self, selector: str) -> str:
+        return f"rate({self.over(selector)})"
+
+    def mean(self, selector: str) -> str:
+        """A gauge's average, with the time before it appeared counted as zero, as rate() does."""
+        steps = f"[{self.duration}:5s]"
+        return f"sum_over_time({selector}{steps}) / scalar(count_over_time(vector(1){steps}))"
+
+    def gauge(self, selector: str) -> str:
+        """The current value; for a pinned window the highest, which keeps series that have ended."""
+        return f"max_over_time({self.over(selector)})" if self.pinned else selector
+
+    def value(self, metric: Metric, selector: str) -> str:
+        return self.rate(selector) if metric.kind == "counter" else self.gauge(selector)
+
+
+RECENT = Window.of(300)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Writes selectors that are limited to some targets and, at the job level, to some jobs."""
+
+    targets: tuple[str, ...] = ()
+    jobs: tuple[str, ...] = ()
+
+    def series(self, name: str, *matchers: str) -> str:
+        inside = ", ".join((*self.targets, *matchers))
+        return f"{name}{{{inside}}}" if inside else name
+
+    def plain(self, metric: Metric, *matchers: str) -> str:
+        """A metric under its own name: for one that is charged to owners, its per-owner series."""
+        return self.series(PREFIX + metric.name, *matchers)
+
+    def node(self, metric: Metric, *matchers: str) -> str:
+        return self.series(f"{PREFIX}node_{metric.name}", *matchers)
+
+    def job(self, metric: Metric, *matchers: str) -> str:
+        name = f"job_{metric.name}" if metric.owner_labels else metric.name
+        return self.series(PREFIX + name, *self.jobs, *matchers)
+
+    def buckets(self, metric: Metric, *matchers: str) -> str:
+        return self.series(f"{PREFIX}{metric.name}_bucket", *matchers)
+
+    def once(self, expression: str) -> str:
+        """Where several targets report the same Nomad node, keeps one, so that sums count the node once."""
+        nodes = self.plain(metrics.NODE_INFO)
+        spare = f"{nodes} unless on ({TARGET}) topk by (node_id) (1, {nodes})"
+        return f"({expression}) unless on ({TARGET}) ({spare})"
+
+    def total(self, expression: str, by: str = "") -> str:
+        return f"sum by ({by}) ({self.once(expression)})" if by else f"sum({self.once(expression)})"
+
+    def hertz(self, cores: str, window: Window = RECENT) -> str:
+        """CPU seconds per second in Nomad's unit, by the figure of each node."""
+        per_core = window.gauge(self.plain(metrics.CORE_HERTZ))
+        return f"{cores} * on ({TARGET}) group_left () max by ({TARGET}) ({per_core})"
+
+    def megahertz_used(self, by: str = "", window: Window = RECENT) -> str:
+        cores = window.rate(self.job(metrics.CPU_SECONDS, TASK))
+        return f"({self.total(self.hertz(cores), by)} / 1e6)"
+
+    def megahertz_reserved(self, by: str = "", *, averaged: bool = True) -> str:
+        """Leaves out the nodes whose use cannot be given in MHz, so that the two can be compared."""
+        reserved = self.job(metrics.CPU_RESERVED)
+        hertz = RECENT.mean(reserved) if averaged else reserved
+        comparable = f"{hertz} and on ({TARGET}) {self.plain(metrics.CORE_HERTZ)}"
+        return f"({self.total(comparable, by)} / 1e6)"
+
+    def events(self, counter: str, window: Window) -> str:
+        """How much a counter of rare events rose, in whole numbers; a series that did not is left out.
+
+        A series appears with its first event already counted, which increase() misses. That first value
+        counts if the target was scraped without the series earlier in the window, or if allocscope itself
+        started within it. It does not when Prometheus has only just begun to look.
+        """
+        samples, before = window.over(counter), f"{counter} offset {window.duration}"
+        scrapes = self.plain(metrics.BUILD_INFO)
+        started = self.series("process_start_time_seconds")
+        missed_a_scrape = (
+            f"{counter} and count_over_time({samples}) < on ({TARGET}) group_left () "
+            f"max by ({TARGET}) (count_over_time({window.over(scrapes)}))"
+        )
+        cases = (
+            f"round(increase({samples})) and resets({samples}) > 0",
+            f"{counter} and on ({TARGET}) {started} > time() - {window.seconds}",
+            f"max_over_time({samples}) unless {before} and on ({TARGET}) {scrapes} offset {window.duration}",
+            f"{missed_a_scrape} unless {before}",
+            f"max_over_time({samples}) - ({before} or min_over_time({samples}))",
+        )
+        return "(\n  " + "\n  or ".join(f"({case})" for case in cases) + "\n) > 0"
+
+
+class OneTarget(Scope):
+    """A scope whose matchers select a single target, which so has no double."""
+
+    def once(self, expression: str) -> str:
+        return expression
+
+
+def with_labels(expression: str, on: str, labels: str, info: str, rows: str) -> str:
+    """Copies labels from `info`, which has at most one series for each match.
+
+    A series that has no match stays, provided that `rows`, any cheaper expression, has its `on` labels.
+    """
+    return (
+        f"({expression})\n* on ({on}) group_left ({labels}) (({info}) or on ({on}) group by ({on}) ({rows}))"
+    )
+
+
+def sole_pid(processes: str, by: str) -> str:
+    """Each owner's PID. An owner with two, such as two agents on a host, gets none rather than a guess."""
+    pids = f"group by ({by}, pid) ({processes})"
+    return f"{pids} and on ({by}) count by ({by}) ({pids}) == 1"

@@ -1,0 +1,53 @@
+"""The sample configurations, each in a real Prometheus."""
+
+import sys
+
+import pytest
+import yaml
+
+from tests.lab import grafana, programs
+from tests.lab.consul import Consul
+from tests.lab.prometheus import Prometheus
+from tests.lab.service import Service
+from tests.lab.support import eventually
+
+SAMPLES = grafana.DIRECTORY / "prometheus"
+
+
+@pytest.fixture
+def exporter(lab):
+    """A file served as /metrics on allocscope's port."""
+    directory = lab.make_directory("exporter")
+    (directory / "metrics").write_text('allocscope_build_info{version="1"} 1\n')
+    argv = [sys.executable, "-m", "http.server", "--bind=127.0.0.1", f"--directory={directory}", "14646"]
+    return Service(lab, "exporter", argv).start()
+
+
+def check_sample(lab, exporter, sample, labels):
+    rule_files = [SAMPLES / name for name in sample["rule_files"]]
+    prometheus = Prometheus(lab, sample["scrape_configs"], rule_files=rule_files)
+
+    def scraped():
+        assert prometheus.query("sum without (version) (allocscope_build_info)") == [(labels, 1)]
+
+    eventually(scraped, timeout=60)
+    assert "GET /metrics?level=alloc " in exporter.log()
+    loaded = [rule for group in prometheus.api("rules")["groups"] for rule in group["rules"]]
+    assert len(loaded) == len(grafana.rules("alerts") + grafana.rules("recording"))
+
+
+def test_static_targets(lab, exporter):
+    sample = yaml.safe_load((SAMPLES / "scrape-static.yaml").read_text())
+    sample["scrape_configs"][0]["static_configs"][0]["targets"] = ["127.0.0.1:14646"]
+    check_sample(lab, exporter, sample, {"job": "allocscope", "instance": "127.0.0.1:14646"})
+
+
+def test_consul_discovery(lab, exporter, monkeypatch):
+    # Debian builds Prometheus without Consul discovery.
+    monkeypatch.setattr(programs, "prometheus", lambda: programs._from_conda("prometheus", "2.34.0"))
+    programs.prometheus()
+    consul = Consul(lab)
+    for name in ("allocscope", "another"):
+        consul.put("/v1/agent/service/register", {"Name": name, "Port": 14646})
+    sample = yaml.safe_load((SAMPLES / "scrape-consul.yaml").read_text())
+    check_sample(lab, exporter, sample, {"job": "allocscope", "instance": "lab:14646", "datacenter": "dc1"})
