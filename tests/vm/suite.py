@@ -1,0 +1,124 @@
+"""Runs passes of tests, each in a fresh guest and one guest to a core. Logs go to build/vm/."""
+
+import argparse
+import fnmatch
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.lab import programs
+from tests.vm import guest, image
+
+RESULTS = image.CHECKOUT / "build/vm"
+TIMEOUT_SECONDS = 40 * 60
+PYTEST = ["pytest", "-v", "--tb=short", "--durations=10", "-p", "no:cacheprovider"]
+SERVICE, SIGNALS = "tests/vm/inside/test_service.py", "tests/vm/inside/test_signals.py"
+
+# Live tests that can mean nothing in the guest, and why.
+NOT_IN_GUEST = {
+    "tests/live/test_explain.py": "needs BCC; test_explain_probe.py covers the kernel's side",
+}
+
+
+class Pass(NamedTuple):
+    name: str
+    kernel: str
+    command: list[str]
+    bare: bool = False
+    # Puts what the command needs into the exchange directory.
+    prepare: Callable[[Path], None] = lambda exchange: None
+
+
+def build_packages(exchange):
+    for release, name in enumerate(("first.deb", "second.deb"), start=1):
+        output = exchange / "packages"
+        image.run(sys.executable, image.CHECKOUT / "packaging/package.py", f"--release={release}", output)
+        next(output.glob("*.deb")).rename(exchange / name)
+        shutil.rmtree(output)
+    shutil.copy(Path(__file__).with_name("package.sh"), exchange)
+
+
+def site(kernel, name, *options):
+    return Pass(
+        f"{kernel}-docker-{name}",
+        kernel,
+        ["env", f"ALLOCSCOPE_GUEST_SITE={name}", *PYTEST, SIGNALS, *options],
+    )
+
+
+LIVE = [*PYTEST, "tests/live", "-m", "not slow", *(f"--deselect={test}" for test in NOT_IN_GUEST)]
+SMOKE = Pass("smoke", "6.1", [*PYTEST, SERVICE, SIGNALS, "-m", "not slow", "-k", "not late-"])
+# The longest come first, so that the cores finish together.
+FULL = [
+    *(Pass(f"{kernel}-live", kernel, LIVE) for kernel in image.KERNELS),
+    *(site(kernel, "systemd") for kernel in image.KERNELS),
+    *(site(kernel, "cgroupfs", "-k", "not tracepoint") for kernel in image.KERNELS),
+    site("6.1", "old-nomad", "-k", "not tracepoint"),
+    *(Pass(f"{kernel}-service", kernel, [*PYTEST, SERVICE]) for kernel in image.KERNELS),
+    Pass("6.1-package", "6.1", ["sh", "/mnt/package.sh"], bare=True, prepare=build_packages),
+]
+
+
+def fetch_programs(passes):
+    """A guest has no network."""
+    programs.consul()
+    programs.nomad()
+    if passes != [SMOKE]:
+        programs.prometheus()
+        for version in programs.NOMAD_VERSIONS:
+            programs.nomad(version)
+
+
+def run_pass(each, follow):
+    """Returns whether it passed. Its output is shown as it comes if `follow`, and otherwise if it fails."""
+    started = time.monotonic()
+    exchange = RESULTS / each.name
+    shutil.rmtree(exchange, ignore_errors=True)
+    exchange.mkdir(parents=True)
+    each.prepare(exchange)
+    try:
+        stream = sys.stdout if follow else subprocess.DEVNULL
+        status = guest.run(each.kernel, each.command, exchange, TIMEOUT_SECONDS, each.bare, stream)
+        failure = status and f"status {status}"
+    except guest.GuestFailed as error:
+        failure = str(error)
+    if failure and not follow:
+        print((exchange / "output").read_text(errors="replace"))
+    verdict = f"FAILED with {failure}" if failure else "passed"
+    print(f"{each.name} {verdict} after {time.monotonic() - started:.0f} s; see {exchange}", flush=True)
+    return not failure
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.vm.suite", description=__doc__)
+    names = [each.name for each in (SMOKE, *FULL)]
+    parser.add_argument(
+        "patterns", nargs="*", default=["6.*"], metavar="PASS", help=f"a name or pattern: {', '.join(names)}"
+    )
+    parser.add_argument("--guests", type=int, default=len(os.sched_getaffinity(0)), help="how many at once")
+    args = parser.parse_args()
+    passes = [
+        each
+        for each in (SMOKE, *FULL)
+        if any(fnmatch.fnmatch(each.name, pattern) for pattern in args.patterns)
+    ]
+    if not passes:
+        parser.error(f"no pass matches; choose from {', '.join(names)}")
+    with ThreadPoolExecutor(2) as pool:
+        for step in [pool.submit(image.libraries), pool.submit(fetch_programs, passes)]:
+            step.result()
+    with ThreadPoolExecutor(args.guests) as pool:
+        passed = list(pool.map(lambda each: run_pass(each, follow=len(passes) == 1), passes))
+    if failed := [each.name for each, ok in zip(passes, passed, strict=True) if not ok]:
+        return f"Failed: {', '.join(failed)}"
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
