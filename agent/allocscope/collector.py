@@ -188,7 +188,7 @@ def following(settings: Settings | None = None) -> Iterator[Collector]:
 
 
 @contextlib.contextmanager
-def temporary() -> Iterator[Callable[[], bytes]]:
+def temporary(settings: Settings) -> Iterator[Callable[[], bytes]]:
     """Probes loaded for the occasion, as a function that returns what /metrics would."""
-    with following() as collector:
+    with following(settings) as collector:
         yield lambda: b"".join(collector.render())

@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 
-from tests.lab import jobs
+from tests.lab import jobs, programs
 from tests.lab.agent import Allocscope
+from tests.lab.consul import Consul
 from tests.lab.nomad import Cluster
 from tests.lab.scenario import CORE_MHZ
 from tests.lab.support import SLOWDOWN, wait_for
@@ -40,9 +41,46 @@ def test_a_quiet_cluster_gives_no_finding_with_or_without_an_agent(lab):
     assert top() == with_temporary_probes
 
 
+def found_in(lab, *flags):
+    result = lab.run(["allocscope", "diagnose", "--json", *flags], check=False)
+    assert result.returncode == 1, result
+    return {finding["kind"]: finding for finding in json.loads(result.stdout)["findings"]}
+
+
+@pytest.mark.slow
+def test_template_watches_near_consuls_cap_make_their_allocation_a_suspect(lab):
+    consul = Consul(lab, port=8599)
+    cluster = Cluster(lab, programs.OLDEST_NOMAD, client_config='consul { address = "127.0.0.1:8599" }')
+    for key in range(170):
+        consul.put(f"/v1/kv/{key}", b"value")
+    template = {
+        "EmbeddedTmpl": "".join(f'{{{{key "{key}"}}}}' for key in range(170)),
+        "DestPath": "local/keys",
+    }
+    watcher = cluster.run(jobs.service("watcher", Templates=[template]))
+    cluster.run(jobs.service("bystander"))
+    finding = found_in(lab, "--seconds=2", "--consul.port=8599")["consul-connection-cap"]
+    established = lab.run(["ss", "-Htn", "state", "established", "sport", "8599"]).stdout.count("\n")
+    assert finding["evidence"] == [f"127.0.0.1: {established} established"]
+    assert [(each["role"], each["pid"]) for each in finding["culprits"]] == [("agent", cluster.client.pid)]
+    assert [each["alloc_id"] for each in finding["suspects"]] == watcher
+
+
+@pytest.mark.slow
+def test_a_rootless_clients_pgrep_is_its_executors(lab):
+    telemetry = "telemetry { publish_allocation_metrics = true }"
+    cluster = Cluster(lab, user="nobody", drivers=("raw_exec",), client_config=telemetry)
+    allocs = cluster.run(jobs.service("rootless", count=4))
+    finding = found_in(lab, "--seconds=11")["proc-scans"]
+    assert sorted((each["role"], each["alloc_id"]) for each in finding["culprits"]) == [
+        ("executor", id) for id in allocs
+    ]
+    assert "pgrep" in finding["cause"]
+
+
 @pytest.fixture(scope="module")
 def findings(demo):
-    argv = ["allocscope", "diagnose", "--json", f"--seconds={12 * SLOWDOWN**0.5}"]
+    argv = ["allocscope", "diagnose", "--json", f"--seconds={10 * SLOWDOWN**0.5}"]
     with demo.lab.spawn(argv, stdout=subprocess.PIPE) as diagnose:
         # Evaluations count only inside the window, and nothing shows when that has begun.
         output = None

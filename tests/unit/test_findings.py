@@ -200,6 +200,17 @@ def test_ended_allocations_are_behind_the_snapshots_syncs():
     assert "a commit of its own" in advice_text(finding)
 
 
+@pytest.mark.parametrize(("kept", "expected"), [(50, {}), (300, {"statedb-syncs": "info"})])
+def test_a_batched_snapshot_is_worth_a_mention_with_many_ended_allocations(host, kept, expected):
+    ended = [host.allocate("batch", running=False).agent for _ in range(kept)]
+    host.ledger.replace(metrics.ALLOCATIONS, {("terminal",): kept})
+    with host.window() as window:
+        host.sync(1)
+        for owner in ended:
+            host.charge(metrics.STATEDB_REWRITES, owner, 1, "alloc")
+    assert {kind: finding.severity for kind, finding in verdict_of(window).findings.items()} == expected
+
+
 def test_few_syncs_on_a_slow_disk(host):
     with host.window() as window:
         host.sync(10, seconds_each=1)

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         name = flag.replace(".", "_").replace("-", "_")
         default = os.environ.get(f"ALLOCSCOPE_{name.upper()}") or None
         group.add_argument(f"--{flag}", dest=name, metavar=metavar, default=default, help=text)
-    group.add_argument(
+    parser.add_argument(
         "--consul.port",
         dest="consul_ports",
         action="append",
@@ -164,10 +164,10 @@ def connect(args: argparse.Namespace) -> Iterator[Source]:
                     f"no agent listens at {DEFAULT_URL}; start it, name another with --agent,"
                     " or use sudo to load the probes for this run"
                 ) from None
-            from allocscope.collector import following
+            from allocscope.collector import temporary
 
-            collector = stack.enter_context(following(settings.from_arguments(args)))
-            source = Source(lambda: b"".join(collector.render()), "temporary probes", local=True)
+            scrape = stack.enter_context(temporary(settings.from_arguments(args)))
+            source = Source(scrape, "temporary probes", local=True)
         yield source
 
 

@@ -77,5 +77,8 @@ CRITICAL_FACTOR = 10
 # A deployment is no finding: the syncs of this many new allocations are left out, at this many each.
 ROUTINE_ALLOCATIONS = 20
 STATEDB_SYNCS_PER_ALLOCATION = 60
+# From Nomad 1.0 a snapshot takes few syncs, but still rewrites ended allocations. By default a client keeps
+# at most 50; this many are worth a mention.
+ENDED_ALLOCATIONS = 100
 # Nomad's default. Nobody chose it, so leaving it unused is no finding, however many tasks do.
 DEFAULT_CPU_RESERVATION_HERTZ = 100_000_000

@@ -2,6 +2,7 @@
 
 import contextlib
 import curses
+import logging
 import math
 import queue
 import threading
@@ -215,6 +216,8 @@ def show(agent: Source, choice: Choice, seconds: float) -> None:
             except Exception as error:
                 updates.put(error)
 
+    # Temporary probes log, which would write across the screen. The summary shows a probe that fails.
+    logging.disable()
     threading.Thread(target=take_samples, daemon=True).start()
     try:
         curses.wrapper(Screen(choice).run, updates)

@@ -208,7 +208,7 @@ def _suspects(window: Window, likelier_reason: str) -> list[Culprit]:
     return [
         culprit(
             window,
-            Owner("agent", alloc_id),
+            Owner("task", alloc_id),
             ", ".join(_SUSPICIONS.get(why, why) for why in reasons[alloc_id]),
         )
         for alloc_id in sorted(

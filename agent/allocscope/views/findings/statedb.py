@@ -1,5 +1,7 @@
 """statedb-syncs."""
 
+from collections.abc import Iterator
+
 from allocscope.exporter import metrics
 from allocscope.views import thresholds
 from allocscope.views.findings.finding import (
@@ -48,57 +50,67 @@ _MANY_ALLOCATIONS = 50
 def statedb_syncs(window: Window) -> Finding | None:
     syncs = window.increase(metrics.FSYNCS, node=True).where(file="state.db").total()
     waited = window.increase(metrics.FSYNC_SECONDS, node=True).where(file="state.db").total()
-    started = window.increase(metrics.TASK_STARTS).by("alloc_id")
-    arrivals = len(started.keys() - values(window.first, metrics.ALLOC_INFO).by("alloc_id").keys())
-    routine = min(arrivals, thresholds.ROUTINE_ALLOCATIONS) * thresholds.STATEDB_SYNCS_PER_ALLOCATION
+    if not syncs:
+        return None
     excess = max(
-        times_over(window, syncs - routine, thresholds.STATEDB_SYNCS_PER_SECOND),
+        times_over(window, syncs - _routine_syncs(window), thresholds.STATEDB_SYNCS_PER_SECOND),
         waited / window.seconds / thresholds.STATEDB_SYNC_TIME_SHARE if syncs >= thresholds.REPEATS else 0,
     )
-    if excess < 1:
-        return None
-
-    commits = window.increase(metrics.STATEDB_COMMITS)
-    written = window.increase(metrics.STATEDB_WRITTEN).total()
-    empty = commits.where(kind="empty").total()
-    evidence = [
-        f"{count(commits.total(), 'commit')} wrote {size(written)}"
-        + f"; {number(empty)} of them changed nothing" * bool(empty),
-        f"A sync takes {number(1000 * waited / syncs)} ms, {waited / window.seconds:.1%} of the time in all",
-    ]
     carried = window.now(metrics.ALLOCATIONS).by("state")
-    if carried:
-        states = ", ".join(f"{number(allocations)} {state}" for state, allocations in carried.items())
-        evidence.append(f"Allocations that the client carries: {states}")
-
     rewrites = window.increase(metrics.STATEDB_REWRITES)
     changes = rewrites.where(cause="task").by_owner()
-    saves = rewrites.without(cause="task").by_owner()
-    advice = [_CHANGES] if changes else []
-    snapshots_matter = not changes or sum(carried.values()) >= _MANY_ALLOCATIONS
-    if snapshots_matter:
-        advice += for_version(window, _HISTORY, _ANY_VERSION)
-    if waited / syncs >= _SLOW_SYNC_SECONDS:
-        advice.append(_SLOW_DISK)
-
     # A snapshot rewrites all allocations alike, so only the ended ones, which need not be there, are named.
     running = {owner.alloc_id for owner in window.pids}
-    ended = {owner: n for owner, n in saves.items() if owner.alloc_id not in running and owner not in changes}
+    ended = {
+        owner: saves
+        for owner, saves in rewrites.without(cause="task").by_owner().items()
+        if owner.alloc_id not in running and owner not in changes
+    }
+    if excess >= 1:
+        summary = f"The Nomad agent syncs state.db {number(syncs / window.seconds)} times a second."
+    elif ended and carried.get("terminal", 0) >= thresholds.ENDED_ALLOCATIONS:
+        summary = f"Nomad's snapshot rewrote {count(len(ended), 'ended allocation')} in state.db."
+        changes = {}
+    else:
+        return None
+
+    advice = [_CHANGES] if changes else []
+    if not changes or sum(carried.values()) >= _MANY_ALLOCATIONS:
+        advice += for_version(window, _HISTORY, _ANY_VERSION)
+    else:
+        ended = {}
+    if waited / syncs >= _SLOW_SYNC_SECONDS:
+        advice.append(_SLOW_DISK)
     syncers = window.increase(metrics.FSYNCS).where(file="state.db").by_owner()
     return Finding(
-        severity_of(excess),
+        severity_of(excess) if excess >= 1 else "info",
         excess,
-        f"The Nomad agent syncs state.db {number(syncs / window.seconds)} times a second.",
-        evidence,
+        summary,
+        list(_evidence(window, syncs, waited, carried)),
         advice,
         [
             *ranked(window, syncers, lambda owner: count(syncers[owner], "sync")),
-            # The agent sees one change for each look at the file, so there may have been more.
+            # allocscope sees one change for each look at the file, so there may have been more.
             *ranked(window, changes, lambda owner: f"{number(changes[owner])}+ task state changes"),
-            *ranked(
-                window,
-                ended if snapshots_matter else {},
-                lambda owner: f"ended, {count(ended[owner], 'save')}",
-            ),
+            *ranked(window, ended, lambda owner: f"ended, {count(ended[owner], 'save')}"),
         ],
     )
+
+
+def _routine_syncs(window: Window) -> int:
+    started = window.increase(metrics.TASK_STARTS).by("alloc_id")
+    arrivals = len(started.keys() - values(window.first, metrics.ALLOC_INFO).by("alloc_id").keys())
+    return min(arrivals, thresholds.ROUTINE_ALLOCATIONS) * thresholds.STATEDB_SYNCS_PER_ALLOCATION
+
+
+def _evidence(window: Window, syncs: float, waited: float, carried: dict[str, float]) -> Iterator[str]:
+    commits = window.increase(metrics.STATEDB_COMMITS)
+    written = size(window.increase(metrics.STATEDB_WRITTEN).total())
+    empty = commits.where(kind="empty").total()
+    yield f"{count(commits.total(), 'commit')} wrote {written}" + f"; {number(empty)} changed nothing" * bool(
+        empty
+    )
+    yield f"A sync takes {number(1000 * waited / syncs)} ms, {waited / window.seconds:.1%} of the time in all"
+    if carried:
+        states = ", ".join(f"{number(allocations)} {state}" for state, allocations in carried.items())
+        yield f"Allocations that the client carries: {states}"
