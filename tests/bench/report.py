@@ -1,15 +1,19 @@
 """`allocscope report` beside a replay of the CPU actuals script, on the same Nomad and Prometheus.
 
-The first run records the history into the lab's cache, which takes some minutes and about 1.5 GB.
+The first run records the history into the lab's cache, which takes about three minutes and 1 GB.
 """
 
 import argparse
 import os
 import re
+import socket
 import statistics
 import sys
+import threading
 import time
+from contextlib import suppress
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import openpyxl
 
@@ -17,6 +21,16 @@ from tests.lab import cpu_history, jobs
 from tests.lab.agent import ALLOCSCOPE
 from tests.lab.nomad import Cluster
 from tests.lab.sandbox import CHECKOUT, Lab
+
+
+class Setting(NamedTuple):
+    scrape_seconds: int
+    round_trip_ms: int
+
+
+# The report reads every scrape twice, for the mean and for the peak, where the script reads it once. It
+# gains by asking seldom and side by side: most where Prometheus has spare cores or is on another machine.
+SETTINGS = (Setting(300, 0), Setting(60, 0), Setting(60, 5))
 
 
 class Cost(NamedTuple):
@@ -56,27 +70,66 @@ def measure(lab, prometheus, argv, workbook, groups):
     return Cost(seconds, own_cpu, cpu, queries, kilobytes * 1024 / 1e6)
 
 
-def compare(groups, runs):
+def compare(lab, cluster, groups, setting, runs):
     """The median cost of the script and of the report, taking turns."""
-    with Lab() as lab:
-        prometheus = cpu_history.serve(lab, groups)
-        cluster = Cluster(lab)
-        for group in range(groups):
-            name = cpu_history.name_of(group)
-            task = jobs.task(name, "true", cpu=cpu_history.reservation_of(group))
-            # No node is in this datacenter, so nothing runs.
-            job = jobs.job(name, task, count=cpu_history.COUNT, group={"Name": name}, Datacenters=["nowhere"])
-            cluster.submit(job)
-        nomad, workbook = cluster.server.url, lab.directory / "report.xlsx"
-        script = [sys.executable, "-m", "tests.lab.actuals_script", nomad, prometheus.url, cpu_history.END]
-        report = [ALLOCSCOPE, "report", "-nh", nomad, "-ph", prometheus.url, "--end", cpu_history.END, "-o"]
+    with cpu_history.serve(lab, groups, setting.scrape_seconds) as prometheus:
+        nomad, source = (
+            delayed(lab, url, setting.round_trip_ms / 1000) if setting.round_trip_ms else url
+            for url in (cluster.server.url, prometheus.url)
+        )
+        workbook = lab.directory / "report.xlsx"
+        script = [sys.executable, "-m", "tests.lab.actuals_script", nomad, source, cpu_history.END]
+        report = [ALLOCSCOPE, "report", "-nh", nomad, "-ph", source, "--end", cpu_history.END, "-o"]
         # Neither side should pay for reading the blocks from disk.
-        measure(lab, prometheus, [*report, workbook], workbook, groups)
+        for block_file in prometheus.data_dir.glob("*/chunks/*"):
+            block_file.read_bytes()
         turns = [
             [measure(lab, prometheus, [*argv, workbook], workbook, groups) for argv in (script, report)]
-            for _ in range(runs)
+            for _ in range(1 if setting.round_trip_ms else runs)
         ]
     return [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*turns, strict=True)]
+
+
+def delayed(lab, url, seconds):
+    """A relay that holds up each connection and each request for a round trip, with no limit on bandwidth."""
+    with lab.network():
+        # Any address but 127.0.0.1 is another machine to the report, which then asks for gzip.
+        listener = socket.create_server(("127.0.0.2", 0))
+    lab.on_close(listener.close)
+
+    def pump(source, target, delay):
+        with suppress(OSError):
+            while data := source.recv(1 << 20):
+                time.sleep(delay)
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    def relay(client):
+        time.sleep(seconds)
+        with lab.network():
+            server = socket.create_connection(("127.0.0.1", urlsplit(url).port))
+        for each in (client, server):
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        threading.Thread(target=pump, args=(client, server, seconds), daemon=True).start()
+        pump(server, client, 0)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=relay, args=listener.accept()[:1], daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    return f"http://127.0.0.2:{listener.getsockname()[1]}"
+
+
+def register(cluster, groups):
+    for group in range(groups):
+        name = cpu_history.name_of(group)
+        task = jobs.task(name, "true", cpu=cpu_history.reservation_of(group))
+        # No node is in this datacenter, so nothing runs.
+        cluster.submit(
+            jobs.job(name, task, count=cpu_history.COUNT, group={"Name": name}, Datacenters=["none"])
+        )
 
 
 def main():
@@ -86,27 +139,30 @@ def main():
     args = parser.parse_args()
     os.nice(10)
     print(
-        f"{cpu_history.DAYS} days scraped every {cpu_history.SCRAPE_SECONDS} s;"
-        f" {cpu_history.COUNT} allocations a group, replaced once; four windows; median of {args.runs}.\n"
+        f"{cpu_history.DAYS} days, four windows, {cpu_history.COUNT} allocations a group, each replaced once."
+        f" All programs share {os.cpu_count()} cores. Each cell is the script's replay / allocscope report;"
+        f" the median of {args.runs} runs, or one run where there is a round trip.\n"
     )
-    print("| Groups | Program | End to end | Its CPU | Prometheus's CPU | Queries | Peak memory |")
-    print("|---:|---|---:|---:|---:|---:|---:|")
-    results = {}
-    for groups in args.groups:
-        results[groups] = compare(groups, args.runs)
-        for name, cost in zip(("the script's queries", "allocscope report"), results[groups], strict=True):
-            print(
-                f"| {groups:,} | {name} | {cost.seconds:.1f} s | {cost.own_cpu:.1f} s"
-                f" | {cost.prometheus_cpu:.1f} s | {cost.queries:,.0f} | {cost.megabytes:.0f} MB |",
-                flush=True,
-            )
-    fewest, most = min(results), max(results)
-    script, report = results[most]
     print(
-        f"\nAt {most:,} groups the report is {script.seconds / report.seconds:.1f}x as fast, with"
-        f" 1/{script.queries / report.queries:.0f} of the queries. {most / fewest:g}x the groups take"
-        f" {report.seconds / results[fewest][1].seconds:.1f}x the time."
+        "| Groups | Scraped every | Round trip | Seconds | Speed-up"
+        " | Own CPU s | Prometheus CPU s | Queries | MB |"
     )
+    print("|" + "---:|" * 9)
+    for groups in args.groups:
+        for setting in SETTINGS:
+            cpu_history.blocks(groups, setting.scrape_seconds)
+        with Lab() as lab:
+            cluster = Cluster(lab)
+            register(cluster, groups)
+            for setting in SETTINGS:
+                script, report = compare(lab, cluster, groups, setting, args.runs)
+                seconds, *rest = (
+                    f"{old:,.{digits}f} / {new:,.{digits}f}"
+                    for old, new, digits in zip(script, report, (1, 1, 1, 0, 0), strict=True)
+                )
+                where = f"{groups:,}", f"{setting.scrape_seconds} s", f"{setting.round_trip_ms} ms"
+                speed_up = f"{script.seconds / report.seconds:.1f}x"
+                print(f"| {' | '.join([*where, seconds, speed_up, *rest])} |", flush=True)
 
 
 if __name__ == "__main__":

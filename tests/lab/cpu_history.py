@@ -16,7 +16,6 @@ from tests.lab.sandbox import Lab
 
 END = 1_767_225_600
 DAYS = 30
-SCRAPE_SECONDS = 60
 COUNT = 2
 NODES = 50
 CLOCK_MHZ = 2300
@@ -52,20 +51,23 @@ def allocations(groups):
             yield Allocation(group, alloc_id, (group * 7 + number) % NODES, since, until)
 
 
-def serve(lab, groups):
-    """A Prometheus that holds the month."""
+def blocks(groups, scrape_seconds):
     # One level down, as the guest gets a copy of everything at the top of the cache.
     (programs.CACHE / "cpu-history").mkdir(parents=True, exist_ok=True)
-    name = f"cpu-history/{groups}x{COUNT}-{DAYS}d-{SCRAPE_SECONDS}s"
-    blocks = programs._cached(name, lambda directory: _record(groups, directory))
+    name = f"cpu-history/{groups}x{COUNT}-{DAYS}d-{scrape_seconds}s"
+    return programs._cached(name, lambda directory: _record(groups, scrape_seconds, directory))
+
+
+def serve(lab, groups, scrape_seconds):
+    """A Prometheus that holds the month."""
     prometheus = Prometheus(lab, flags=FLAGS)
     prometheus.stop()
-    for meta in blocks.glob("*/meta.json"):
+    for meta in blocks(groups, scrape_seconds).glob("*/meta.json"):
         shutil.copytree(meta.parent, prometheus.data_dir / meta.parent.name, copy_function=os.symlink)
     return prometheus.start()
 
 
-def _record(groups, directory):
+def _record(groups, scrape_seconds, directory):
     everyone = list(allocations(groups))
     random = np.random.default_rng(0)
     with Lab() as lab:
@@ -74,7 +76,9 @@ def _record(groups, directory):
         for start in range(END - DAYS * 86400, END, _SLICE_SECONDS):
             for first in range(0, len(everyone), _ALLOCATIONS_PER_WRITE):
                 some = everyone[first : first + _ALLOCATIONS_PER_WRITE]
-                message = b"".join(series for each in some for series in _series(each, start, random))
+                message = b"".join(
+                    series for each in some for series in _series(each, start, scrape_seconds, random)
+                )
                 lab.http(f"{prometheus.url}/api/v1/write", _snappy(message), timeout=600)
         lab.http(f"{prometheus.url}/api/v1/admin/tsdb/snapshot", b"", timeout=600)
         prometheus.stop()
@@ -82,8 +86,8 @@ def _record(groups, directory):
         shutil.copytree(snapshot, directory, dirs_exist_ok=True)
 
 
-def _series(allocation, start, random):
-    times = np.arange(start + 1 + allocation.node, start + _SLICE_SECONDS, SCRAPE_SECONDS)
+def _series(allocation, start, scrape_seconds, random):
+    times = np.arange(start + 1 + allocation.node, start + _SLICE_SECONDS, scrape_seconds)
     times = times[(times > allocation.start) & (times <= allocation.stop)]
     if not len(times):
         return

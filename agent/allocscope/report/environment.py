@@ -1,6 +1,7 @@
 """Where one environment's Nomad and Prometheus are, from the flags, the variables and the defaults."""
 
 import argparse
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -38,14 +39,9 @@ def resolve(name: str, args: argparse.Namespace, environ: Mapping[str, str]) -> 
         # One address cannot be that of several environments.
         variables["NOMAD_ADDR"] = fill(options.NOMAD_HOST)
         variables["PROMETHEUS_ADDR"] = fill(options.PROMETHEUS_HOST)
-        if Path(fill(options.CA_FILE)).is_file() and not variables.get("NOMAD_CAPATH"):
-            variables.setdefault("NOMAD_CACERT", options.CA_FILE)
-        for key, default in (
-            ("NOMAD_CLIENT_CERT", options.CERT_FILE),
-            ("NOMAD_CLIENT_KEY", options.KEY_FILE),
-        ):
-            if _pem(fill(default)):
-                variables.setdefault(key, fill(default))
+        for key, default in options.DEFAULT_FILES.items():
+            if os.path.isfile(fill(default)):
+                variables[key] = fill(default)
         suffix = "_" + re.sub(r"[^A-Z0-9]", "_", name.upper())
         variables |= {key.removesuffix(suffix): variables[key] for key in environ if key.endswith(suffix)}
     flags = {

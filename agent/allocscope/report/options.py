@@ -17,7 +17,11 @@ PLACEHOLDER = "%env%"
 NOMAD_HOST = "https://nomad.service.%env%-dc1.consul:4646"
 PROMETHEUS_HOST = "http://prometheus-read.service.%env%-dc1.consul:9090"
 LOCAL_PROMETHEUS = "http://127.0.0.1:9090"
-CA_FILE, CERT_FILE, KEY_FILE = "nomadca.crt", "%env%.nomad.crt", "%env%.nomad.key"
+DEFAULT_FILES = {
+    "NOMAD_CACERT": "nomadca.crt",
+    "NOMAD_CLIENT_CERT": "%env%.nomad.crt",
+    "NOMAD_CLIENT_KEY": "%env%.nomad.key",
+}
 ENDINGS = (".xlsx", ".csv", ".html", ".json")
 JOB_TYPES = ("service", "system", "batch", "sysbatch")
 MAX_ENVIRONMENTS = 100
@@ -101,8 +105,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(JOB_TYPES)} (default: all)",
     )
     add("--end", metavar="TIME", type=parse_end, help="RFC 3339 or Unix seconds (default: now)")
-    for window, flags in _WINDOW_FLAGS.items():
-        add(*flags, dest="dropped", action="append_const", const=window, help=f"leave out {window.title}")
+    for window, forms in _WINDOW_FLAGS.items():
+        add(*forms, dest="dropped", action="append_const", const=window, help=f"leave out {window.title}")
     add("-e90d", "--enableNinetyDayQuery", action="store_true", help="add 90 Day")
     add(
         "--headroom",
@@ -114,12 +118,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = section("Nomad")
     add("-nh", "--nomadHost", metavar="URL", help=f"default: NOMAD_ADDR; with -e, {NOMAD_HOST}")
-    for flags, variable, default in (
-        (("-nca", "--nomadTLSCACertFilename"), "NOMAD_CACERT", CA_FILE),
-        (("-nc", "--nomadTLSCertFilename"), "NOMAD_CLIENT_CERT", CERT_FILE),
-        (("-nk", "--nomadTLSKeyFilename"), "NOMAD_CLIENT_KEY", KEY_FILE),
+    for *flags, variable in (
+        ("-nca", "--nomadTLSCACertFilename", "NOMAD_CACERT"),
+        ("-nc", "--nomadTLSCertFilename", "NOMAD_CLIENT_CERT"),
+        ("-nk", "--nomadTLSKeyFilename", "NOMAD_CLIENT_KEY"),
     ):
-        add(*flags, metavar="FILE", help=f"default: {variable}, then with -e {default} if it exists")
+        add(
+            *flags,
+            metavar="FILE",
+            help=f"default: {variable}; with -e, {DEFAULT_FILES[variable]} if it exists",
+        )
     add(
         *("-fbc", "--nomadFallbackClock"),
         metavar="MHZ",
@@ -216,6 +224,8 @@ def parse_end(text: str) -> int:
 
 
 def _names(text: str) -> list[str]:
+    # Bytes that are not UTF-8 arrive as surrogates, which no file can hold.
+    text = text.encode(errors="replace").decode()
     if names := [name.strip() for name in text.split(",") if name.strip()]:
         return names
     raise argparse.ArgumentTypeError("names nothing")

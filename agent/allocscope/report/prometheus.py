@@ -1,6 +1,5 @@
 """Queries about many allocations over a grid. One that is too much for the server is asked in parts."""
 
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,8 +20,6 @@ Floats = NDArray[np.float64]
 # PromQL about the given allocations.
 Expression = Callable[[Sequence[str]], str]
 
-# Prometheus holds a subquery's points in memory, at 16 bytes each, and by default refuses 50 million.
-MAX_POINTS = 5_000_000
 # A query is halved this often at most. A timeout counts as several halvings, as it takes long to meet.
 MAX_HALVINGS = 12
 HALVINGS_PER_TIMEOUT = 3
@@ -89,10 +86,8 @@ class Prometheus:
 
         return _in_parts(ask, ids, grid)
 
-    def over(
-        self, expression: Expression, ids: Sequence[str], grid: Grid, points: int = 0
-    ) -> Iterator[Series]:
-        """`points` is how many the server must hold for it. A series comes once for each part asked."""
+    def over(self, expression: Expression, ids: Sequence[str], grid: Grid) -> Iterator[Series]:
+        """A series comes once for each part that it was asked in."""
 
         def convert(matrix: _Matrix) -> list[Series]:
             return [Series(stream.metric, _on_grid(stream, grid)) for stream in matrix.result or ()]
@@ -101,10 +96,7 @@ class Prometheus:
             form: dict[str, str | int] = {"start": part.first, "end": part.end, "step": part.step}
             return self._ask("query_range", {"query": expression(some), **form}, _Answer[_Matrix], convert)
 
-        # Dividing by allocation keeps each series in one piece.
-        length = max(1, math.ceil(len(ids) / max(1, math.ceil(points / MAX_POINTS))))
-        for start in range(0, max(1, len(ids)), length):
-            yield from _in_parts(ask, ids[start : start + length], grid)
+        return _in_parts(ask, ids, grid)
 
     def _ask(
         self,
@@ -135,12 +127,15 @@ class Prometheus:
 
 def _on_grid(stream: _Stream, grid: Grid) -> Floats:
     times, values = decode_points(bytes(stream.values))
+    values = np.where(values >= 0, values, np.inf)
+    first = grid.first
+    if len(times) == grid.size and times[0] == first:
+        return values
     # A caching front end may move the times back to multiples of the step.
-    steps = np.ceil((times - grid.first) / grid.step - 1e-6)
-    inside = (steps >= 0) & (steps < grid.size)
-    dense = np.full(grid.size, np.nan)
-    dense[steps[inside].astype(np.intp)] = np.where(values >= 0, values, np.inf)[inside]
-    return dense
+    steps = np.ceil((times - first) / grid.step)
+    dense = np.full(grid.size + 2, np.nan)
+    dense[np.fmin(np.fmax(steps, -1), grid.size).astype(np.intp)] = values
+    return dense[: grid.size]
 
 
 def _in_parts(

@@ -11,12 +11,15 @@ from allocscope.report.queries import SOURCES, Source
 from allocscope.report.samples import Samples
 
 CHART_POINTS = 120
+# A store that is fed by remote write may still lack the readings of this long.
+LATE_SECONDS = 90
 
 
 class Pool:
     """The samples of one group."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, step: int) -> None:
+        self._recent = math.ceil(LATE_SECONDS / step)
         self._means: list[Floats] = []
         self._reserved: list[Floats] = []
         self._sources: set[Source] = set()
@@ -29,16 +32,16 @@ class Pool:
 
     def add(self, samples: Samples) -> None:
         there = ~np.isnan(samples.mean)
-        reserved = samples.reserved[there]
+        reserved = np.where(there, samples.reserved, 0)
         self._means.append(samples.mean[there])
-        self._reserved.append(reserved)
+        self._reserved.append(reserved[there])
         self._sources.update(samples.sources)
-        self._guessed += int(np.count_nonzero(samples.guessed))
-        shares = samples.peak[there] / np.where(reserved > 0, reserved, np.inf)
-        self._peak_share = max(self._peak_share, float(shares.max()))
+        self._guessed += samples.guessed
+        shares = samples.peak / np.where(reserved > 0, reserved, np.nan)
+        self._peak_share = float(np.fmax.reduce(shares, initial=self._peak_share))
         self._count += there
-        np.add(self._use_sum, samples.mean, out=self._use_sum, where=there)
-        np.add(self._reserved_sum, samples.reserved, out=self._reserved_sum, where=there)
+        self._use_sum += np.fmax(samples.mean, 0)
+        self._reserved_sum += reserved
         np.fmax(self._peak, samples.peak, out=self._peak)
 
     def figures(self) -> Figures:
@@ -64,7 +67,7 @@ class Pool:
             coverage=int(np.count_nonzero(self._count)) / len(self._count),
             samples=len(use),
             allocations=len(self._means),
-            allocations_at_end=int(self._count[-1]),
+            allocations_at_end=int(self._count[-self._recent :].max()),
             reserved=float(known.mean()) if len(known) else None,
             latest_reserved=None if math.isnan(latest) else latest,
             sources=[source.name for source in SOURCES if source in self._sources],

@@ -28,7 +28,9 @@ def print_summary(report: Report, written: list[Path]) -> None:
         markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else PIPE_WIDTH
     )
     titles = ", ".join(window.title for window in report.windows)
-    console.print(f"CPU used against CPU reserved, to {report.end_text} ({titles})\n", style="bold")
+    console.print(
+        f"CPU used against CPU reserved, in MHz, to {report.end_text}\nWindows: {titles}\n", style="bold"
+    )
     console.print(_totals(report))
     rows = [(sheet, row) for sheet in report.sheets for row in sheet.rows if row.freed]
     rows.sort(key=lambda each: -abs(each[1].freed or 0))
@@ -37,8 +39,8 @@ def print_summary(report: Report, written: list[Path]) -> None:
         ("Reserve too little", "Adds", -1),
     ):
         if some := [(sheet, row) for sheet, row in rows if sign * (row.freed or 0) > 0]:
-            shown = f"the first {LISTED} of {len(some):,} groups, " if len(some) > LISTED else ""
-            console.print(Text.assemble("\n", (title, "bold"), f" ({shown}MHz)"))
+            shown = f" ({LISTED} of {len(some):,} groups)" if len(some) > LISTED else ""
+            console.print(Text.assemble("\n", (title, "bold"), shown))
             console.print(_groups(some[:LISTED], heading, len(report.sheets) > 1))
     console.print(f"\n{report.rule}")
     for sheet in report.sheets:
@@ -65,7 +67,7 @@ def _totals(report: Report) -> Table:
     def cells(totals: Totals) -> list[str]:
         return [_whole(each) for each in (totals.groups, totals.advised, *totals[2:])]
 
-    table = _table(["Environment", "Status", "Source"], ["Groups", "Advised", "MHz held", "Frees", "Adds"])
+    table = _table(["Environment", "Status", "Source"], ["Groups", "Advised", "Reserved", "Frees", "Adds"])
     for sheet in report.sheets:
         status = Text(sheet.status, "" if sheet.status == "ok" else "bold red")
         sources = ", ".join(sheet.sources) or ("-" if sheet.status == "error" else "no data")

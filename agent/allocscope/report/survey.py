@@ -1,5 +1,7 @@
 """Measures one environment. Windows fail alone."""
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -19,7 +21,7 @@ from allocscope.report.statistics import Pool
 from allocscope.report.transport import Transport
 from allocscope.report.windows import Window, duration_text
 
-# A reply about this many takes about 20 MB.
+# A reply about this many takes up to about 20 MB for each task that they have.
 BATCH_ALLOCATIONS = 1000
 
 
@@ -48,15 +50,9 @@ class Survey:
         finding = [partial(self._within, window, self._find) for window in windows]
         self._stage("listing jobs and series", [self._read_nomad, *finding])
         self._stage("timing the scrapes", [partial(self._within, window, self._plan) for window in windows])
-        self._stage(
-            "reading CPU use",
-            [
-                partial(self._within, window, partial(self._measure, keys))
-                for window in windows
-                if window in self.plans
-                for keys in _batches(self.plans[window])
-            ],
-        )
+        batches = _batches(list(self.plans.values()), self.options.concurrency)
+        self.progress.stage(self.name, "reading CPU use", len(batches) * len(windows))
+        parallel_map(self._measure, batches, self.options.concurrency)
         return Sheet(
             self.name,
             rows=[self._row(group) for _, group in sorted(self.cluster.groups.items())],
@@ -97,18 +93,26 @@ class Survey:
             self.found.pop(window),
         )
 
-    def _measure(self, keys: list[GroupKey], window: Window) -> None:
-        plan, options = self.plans[window], self.options
-        clock = (options.average_clock and self.cluster.mean_clock()) or options.fallback_clock
-        sampler = Sampler(self.prometheus, self.cluster, plan, clock)
-        members = [(alloc_id, self.cluster.groups[key]) for key in keys for alloc_id in plan.groups[key]]
-        pools: dict[GroupKey, Pool] = {}
-        for start in range(0, len(members), BATCH_ALLOCATIONS):
-            for group, samples in sampler.read(dict(members[start : start + BATCH_ALLOCATIONS])):
-                if group.key not in pools:
-                    pools[group.key] = Pool(plan.grid.size)
-                pools[group.key].add(samples)
-        self.figures[window].update({key: pool.figures() for key, pool in pools.items()})
+    def _measure(self, keys: list[GroupKey]) -> None:
+        clock = (self.options.average_clock and self.cluster.mean_clock()) or self.options.fallback_clock
+        new_sampler = partial(Sampler, self.prometheus, self.cluster, clock)
+        sampler = new_sampler()
+
+        def measure(window: Window) -> None:
+            plan = self.plans[window]
+            members = [(each, self.cluster.groups[key]) for key in keys for each in plan.groups.get(key, ())]
+            pools: dict[GroupKey, Pool] = defaultdict(lambda: Pool(plan.grid.size, plan.grid.step))
+            # A group that is larger than a batch is read in parts, which keep nothing for the next window.
+            whole = len(members) <= BATCH_ALLOCATIONS
+            for start in range(0, len(members), BATCH_ALLOCATIONS):
+                part = dict(members[start : start + BATCH_ALLOCATIONS])
+                for group, samples in (sampler if whole else new_sampler()).read(plan, part):
+                    pools[group.key].add(samples)
+            self.figures[window].update({key: pool.figures() for key, pool in pools.items()})
+
+        for window in self.options.windows:
+            self._within(window, measure)
+            self.progress.advance(self.name)
 
     def _row(self, group: Group) -> Row:
         windows: dict[Window, Figures | Gap] = {
@@ -160,14 +164,20 @@ class Survey:
         return notes + [f"Prometheus warns: {text}" for text in sorted(self.prometheus.warnings)[:3]]
 
 
-def _batches(plan: Plan) -> list[list[GroupKey]]:
+def _batches(plans: list[Plan], workers: int) -> list[list[GroupKey]]:
     """Whole groups, so that their samples can be dropped as soon as the batch is done."""
+    sizes: Counter[GroupKey] = Counter()
+    for plan in plans:
+        sizes |= Counter({key: len(ids) for key, ids in plan.groups.items()})
+    # As many for each worker, and none so small that asking costs more than answering.
+    rounds = max(1, math.ceil(sizes.total() / workers / BATCH_ALLOCATIONS))
+    goal = max(sizes.total() / workers / rounds, BATCH_ALLOCATIONS / 5)
     batches: list[list[GroupKey]] = []
-    room = 0
-    for key, ids in plan.groups.items():
-        if len(ids) > room:
+    filled = math.inf
+    for key, size in sorted(sizes.items()):
+        if filled >= goal or filled + size > BATCH_ALLOCATIONS:
             batches.append([])
-            room = BATCH_ALLOCATIONS
+            filled = 0
         batches[-1].append(key)
-        room -= len(ids)
+        filled += size
     return batches

@@ -90,9 +90,9 @@ class Server:
 
 def figures_of(*allocations, reserved=100):
     """Each allocation is its MHz at every step."""
-    pool = Pool(len(allocations[0]))
+    pool = Pool(len(allocations[0]), 3600)
     for mhz in (np.array(each, float) for each in allocations):
-        pool.add(Samples(mhz, mhz, np.zeros(len(mhz)) + reserved, np.zeros(len(mhz), bool), [TICKS]))
+        pool.add(Samples(mhz, mhz, np.zeros(len(mhz)) + reserved, 0, [TICKS]))
     return pool.figures()
 
 

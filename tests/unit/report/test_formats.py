@@ -63,7 +63,7 @@ def test_figures_are_numbers_with_their_fractions_and_only_levels_are_coloured()
     assert [cell.value for cell in cells] == pytest.approx(expected)
     fills = [cell.fill.fgColor.rgb[2:] if cell.fill.patternType else None for cell in cells]
     assert fills == [None, "CCFFCC", "4CFF4C", "FF0000", "FF0000", None, None, None]
-    assert cells[0].number_format == "0.0%"
+    assert cells[0].number_format == "0.0%_)"
 
 
 @pytest.mark.parametrize(

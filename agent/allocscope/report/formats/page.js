@@ -9,8 +9,13 @@ const rows = report.environments.flatMap((environment) => environment.rows.map((
 const collator = new Intl.Collator("en", { numeric: true });
 const byId = (id) => document.getElementById(id);
 
+// A young Prometheus has next to nothing in the long windows, and the page should not open on those.
+function isWellCovered({ title }) {
+  return rows.some((row) => row.values[places.get(`${title} Coverage`)] >= 0.25);
+}
+
 const view = {
-  window: Math.max(0, report.windows.findLastIndex((_, index) => rows.some((row) => row.windows[index]))),
+  window: Math.max(0, report.windows.findLastIndex(isWellCovered)),
   sort: "MHz Freed",
   descending: true,
   limit: PAGE_ROWS,
@@ -110,7 +115,7 @@ function chart(row) {
   const lines = linesOf(figures);
   const advised = valueOf(row, "Recommended");
   const highest = Math.max(5, advised, ...lines.peak, ...lines.reserved) * 1.04;
-  const box = { left: 52, right: 750, top: 22, bottom: 210 };
+  const box = { left: 52, right: 750, top: 22, bottom: 260 };
   const { x, y, paths } = plot(lines, highest, box);
   const level = (name, value) => svg("path", { class: name, d: `M${box.left} ${y(value)}H${box.right}` });
   const timeAt = (index) => {
@@ -118,7 +123,7 @@ function chart(row) {
     return new Date((report.end - Math.min(span, before)) * 1000).toISOString().replace("T", " ");
   };
 
-  const picture = svg("svg", { viewBox: "0 0 760 232", role: "img", "aria-label": `${title} use against the reservation` });
+  const picture = svg("svg", { viewBox: "0 0 760 282", role: "img", "aria-label": `${title} use against the reservation` });
   for (let value = 0; value <= highest; value += axisStep(highest)) {
     const label = svg("text", { x: box.left - 6, y: y(value) + 4, "text-anchor": "end" }, whole(value));
     picture.append(level("grid", value), label);
@@ -127,7 +132,7 @@ function chart(row) {
     const index = Math.round((lines.mean.length * tick) / 6);
     const anchor = tick === 0 ? "start" : tick === 6 ? "end" : "middle";
     const text = timeAt(index).slice(span > 86400 ? 5 : 11, span > 7 * 86400 ? 10 : 16);
-    picture.append(svg("text", { x: x(index), y: 226, "text-anchor": anchor }, text));
+    picture.append(svg("text", { x: x(index), y: 276, "text-anchor": anchor }, text));
   }
   const cursor = svg("path", { class: "cursor" });
   picture.append(svg("text", { x: 0, y: 11 }, "MHz per allocation; times in UTC"), ...paths, cursor);

@@ -8,17 +8,18 @@ from typing import Any
 
 import xlsxwriter
 
-from allocscope.report.colours import colour
+from allocscope.report.colours import RED, colour
 from allocscope.report.model import Figures, Report, Sheet, Totals
 from allocscope.report.table import COLOUR_MEANING, Column, Kind, columns, glossary
 from allocscope.report.windows import duration_text
 
+# `_)` keeps a number off the edge of its cell.
 _NUMBER_FORMATS: dict[Kind, str] = {
     "text": "@",
-    "count": "#,##0",
-    "mhz": "#,##0.0",
-    "shape": "0.00",
-    "share": "0.0%",
+    "count": "#,##0_)",
+    "mhz": "#,##0.0_)",
+    "shape": "0.00_)",
+    "share": "0.0%_)",
 }
 _FAILED = {"font_color": "#B00020", "bold": True}
 _GAPS = {"no data": {"font_color": "#767676", "italic": True}, "error": _FAILED}
@@ -88,7 +89,8 @@ class _Writer:
     def _column(
         self, page: Any, sheet: Sheet, place: int, column: Column, edge: dict[str, int], band: str
     ) -> None:
-        page.write_string(0, place, column.heading, self.style(**_HEADING, **edge, bg_color=band))
+        side = {"align": "left" if column.kind == "text" else "right", "indent": int(place > 1)}
+        page.write_string(0, place, column.heading, self.style(**_HEADING, **edge, **side, bg_color=band))
         base = {"num_format": _NUMBER_FORMATS[column.kind], **edge}
         plain = self.style(**base)
         width = max(8, *map(len, column.heading.split()))
@@ -104,7 +106,7 @@ class _Writer:
                 page.write_blank(line, place, None, plain)
             elif column.level is not None and isinstance(figures, Figures) and figures.shares:
                 fill = colour(figures.shares[column.level])
-                page.write_number(line, place, value, self.style(**base, bg_color=fill))
+                page.write_number(line, place, value, self.style(**base, **_filled(fill)))
             else:
                 page.write_number(line, place, value, plain)
         page.set_column(place, place, min(width, 40) + 3)
@@ -132,7 +134,7 @@ class _Writer:
         line = next(lines)
         headings = ("Groups", "Advised", "MHz Reserved", "MHz Freed", "MHz Added")
         for place, heading in enumerate(("Environment", "Status", *headings, "Source", "Steps")):
-            look = {"align": "right"} if heading in headings else {"indent": int(place == 7)}
+            look = {"align": "right"} if heading in headings else {"align": "left", "indent": int(place == 7)}
             page.write_string(line, place, heading, style(**_HEADING, **look, bg_color=_BANDS[0]))
         for sheet in report.sheets:
             steps = ", ".join(duration_text(step) for step in sheet.steps.values())
@@ -151,12 +153,16 @@ class _Writer:
         line = next(lines)
         for place, share in enumerate((0, 0.25, 0.5, 1, 1.5, 1.9, 2)):
             page.write_number(
-                line, place, share, style(num_format="0%", align="center", bg_color=colour(share))
+                line, place, share, style(num_format="0%", align="center", **_filled(colour(share)))
             )
         write()
         write("Column", "Meaning", bold=True, bottom=1)
         for heading, meaning in glossary(report.windows):
             write(heading, meaning)
+
+
+def _filled(fill: str) -> dict[str, object]:
+    return {"bg_color": fill, "font_color": "#FFFFFF", "bold": True} if fill == RED else {"bg_color": fill}
 
 
 def _write_text(page: Any, line: int, place: int, text: str, style: Any) -> None:
