@@ -27,7 +27,7 @@ SETTINGS(struct settings settings);
 enum phase {
 	IDLE, /* the caller's next byte may start a request */
 	REQUEST_LINE,
-	REQUEST_BODY, /* an agent's, in which the allocation is still to come */
+	REQUEST_BODY, /* an agent's, in which ids may still come */
 	WAITING,
 };
 
@@ -56,10 +56,6 @@ struct open_socket {
 	u32 sent, received;
 };
 HASH(sockets, u64, struct open_socket, 65536);
-
-HASH(served_allocs, struct alloc_id, u32, 16384);
-/* A check's id is a hash; only its registration says whose it is. */
-HASH(checks, struct check_id, u32, 32768);
 
 enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_FIN_WAIT1 = 4, TCP_CLOSE = 7, TCP_LISTEN = 10 };
 #define BOTH_WAYS_SHUT 3
@@ -126,27 +122,6 @@ VERIFIED_ALONE int finish_request(struct connection *connection, u32 code, u32 r
 	return true;
 }
 
-INLINE void charge_served_alloc(struct connection *connection)
-{
-	struct scanner *scanner = &connection->scanner;
-	bool has_check = scanner->check_size == sizeof(scanner->check);
-
-	if (scanner->alloc_size == sizeof(scanner->alloc)) {
-		u32 owner = intern(&served_allocs, &scanner->alloc, AGENT, LOST_SERVICES);
-
-		if (!owner)
-			return;
-		connection->charged = owner;
-		if (has_check && bpf_map_update_elem(&checks, &scanner->check, &owner, UPDATE_ANY))
-			tally(LOST_SERVICES);
-	} else if (has_check) {
-		u32 *owner = bpf_map_lookup_elem(&checks, &scanner->check);
-
-		if (owner)
-			connection->charged = *owner;
-	}
-}
-
 INLINE void forget_request(struct connection *connection)
 {
 	connection->request = 0;
@@ -157,8 +132,8 @@ INLINE void forget_request(struct connection *connection)
 INLINE bool follow_request(struct __sk_buff *packet, struct connection *connection, u32 offset, u32 size)
 {
 	struct scanner *scanner = &connection->scanner;
-	bool by_agent = ROLE_OF(connection->caller) == AGENT;
 
+	scanner->ids.wanted = ROLE_OF(connection->caller) == AGENT;
 	if (scan(packet, scanner, offset, size) && scanner->facts & ROUTE_MASK)
 		scanner->facts |= LINE_COMPLETE;
 	if (!(scanner->facts & LINE_COMPLETE)) {
@@ -171,17 +146,15 @@ INLINE bool follow_request(struct __sk_buff *packet, struct connection *connecti
 	}
 	if (connection->phase == REQUEST_LINE) {
 		connection->request = scanner->facts;
-		connection->charged = connection->caller;
 		connection->status_sequence = connection->received;
 		connection->asked_at = bpf_ktime_get_ns();
 		connection->first_byte_at = 0;
 	}
-	if (by_agent && scanner->state != FINISHED) {
+	connection->charged = scanner->ids.served ?: connection->caller;
+	if (scanner->ids.wanted && scanner->state != FINISHED) {
 		connection->phase = REQUEST_BODY;
-		return false;
+		return scanner->ids.served;
 	}
-	if (by_agent)
-		charge_served_alloc(connection);
 	restart(scanner, STATUS_START);
 	connection->phase = WAITING;
 	return true;

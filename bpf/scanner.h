@@ -4,13 +4,13 @@
  */
 #pragma once
 #include "packet.h"
+#include "services.h"
 
 #define BYTE_CLASSES 64
 #define STATES 1024
 
 /* A step holds the next state's place in the table, capture bits below it, and facts learnt above. */
 #define STATE_MASK ((STATES - 1) * BYTE_CLASSES)
-enum { CAPTURE_ALLOC = 1, CAPTURE_CHECK = 2 };
 #define FACT_SHIFT 16
 enum { FINISHED = 0, REQUEST_START = BYTE_CLASSES, STATUS_START = 2 * BYTE_CLASSES };
 /* Set by a whole request line, or by a final status code. */
@@ -22,17 +22,9 @@ struct grammar {
 };
 const volatile struct grammar grammar SEC(".rodata.grammar");
 
-struct alloc_id {
-	char text[36];
-};
-struct check_id {
-	char hash[32];
-};
 struct scanner {
 	u32 state, facts;
-	u32 alloc_size, check_size;
-	struct alloc_id alloc;
-	struct check_id check;
+	struct captures ids;
 };
 
 #define CHUNK_SIZE 64
@@ -42,22 +34,7 @@ struct scanner {
 INLINE void restart(struct scanner *scanner, u32 state)
 {
 	scanner->state = state;
-	scanner->facts = scanner->alloc_size = scanner->check_size = 0;
-}
-
-VERIFIED_ALONE int capture(struct scanner *scanner, u32 step, u32 byte)
-{
-	if (!scanner)
-		return 0;
-	u64 alloc_size = scanner->alloc_size, check_size = scanner->check_size;
-	if (step & CAPTURE_ALLOC && alloc_size < sizeof(scanner->alloc)) {
-		scanner->alloc.text[alloc_size] = byte;
-		scanner->alloc_size++;
-	} else if (step & CAPTURE_CHECK && check_size < sizeof(scanner->check)) {
-		scanner->check.hash[check_size] = byte;
-		scanner->check_size++;
-	}
-	return 0;
+	scanner->facts = scanner->ids.served = scanner->ids.alloc_size = scanner->ids.check_size = 0;
 }
 
 /* Returns the state after at most one chunk. */
@@ -85,8 +62,8 @@ VERIFIED_ALONE int scan_chunk(struct __sk_buff *packet, struct scanner *scanner,
 		u32 step = grammar.steps[state + class];
 		seen |= step;
 		state = step & STATE_MASK;
-		if (__builtin_expect(step & (CAPTURE_ALLOC | CAPTURE_CHECK), 0))
-			capture(scanner, step, bytes[index]);
+		if (__builtin_expect(step & CAPTURES, 0))
+			capture(&scanner->ids, step, bytes[index]);
 		if (state == FINISHED || index + 1 >= size)
 			break;
 	}

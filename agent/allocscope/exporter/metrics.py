@@ -66,6 +66,9 @@ ALLOC_CONSUL_WATCH_INFO = _plain(
 NODE_INFO = _plain(
     "node_info", "gauge", "Each Nomad client on this host.", "node_id", "node_name", "nomad_version"
 )
+CLIENT_INFO = _plain(
+    "client_info", "gauge", "The PID of each live Nomad client agent.", "node_id", "pid", level="alloc"
+)
 TASK_STARTS = _owned("task_starts_total", "Task starts, restarts included.")
 TASK_LOOP_STARTS = _owned("task_loop_starts_total", "Starts of a task that is in a restart loop.")
 

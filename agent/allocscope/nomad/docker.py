@@ -5,11 +5,11 @@ import re
 import msgspec
 
 from allocscope.nomad.paths import ALLOC_ID
-from allocscope.nomad.processes import ProcFs
+from allocscope.nomad.processes import ProcFs, read_regular_file
 
 _DEFAULT_ROOT = "/var/lib/docker"
 _OPEN_IN_ROOT = "/volumes/metadata.db"
-_MAX_CONFIG_BYTES = 16 << 20
+_MAX_CONFIG_BYTES = 4 << 20
 _NAME = re.compile(rf"/(?:nomad_init_|(?P<task>.+)-)(?P<alloc_id>{ALLOC_ID})")
 
 
@@ -57,17 +57,13 @@ class Docker:
         self._daemon, self._root_known = daemon_pid, False
 
     def task_of(self, container_id: str) -> tuple[str, str] | None:
-        if not self._root_known:
-            for path in self._procfs.open_files(self._daemon):
-                if path.endswith(_OPEN_IN_ROOT):
-                    self._root, self._root_known = path.removesuffix(_OPEN_IN_ROOT), True
-                    break
+        if not self._root_known and (
+            root := self._procfs.directory_of_open_file(self._daemon, _OPEN_IN_ROOT)
+        ):
+            self._root, self._root_known = root, True
         # With live-restore, containers outlive the daemon.
         for pid in (self._daemon, 1):
-            try:
-                path = self._procfs.path(pid, f"{self._root}/containers/{container_id}/config.v2.json")
-                with open(path, "rb") as file:
-                    return parse_container(file.read(_MAX_CONFIG_BYTES))
-            except OSError:
-                continue
+            path = self._procfs.path(pid, f"{self._root}/containers/{container_id}/config.v2.json")
+            if config := read_regular_file(path, _MAX_CONFIG_BYTES):
+                return parse_container(config)
         return None

@@ -1,7 +1,19 @@
 """Reads a process's entries in /proc. A process may end at any moment, and then has nothing to show."""
 
 import os
+import stat
 from collections.abc import Iterator
+
+
+def read_regular_file(path: str, limit: int) -> bytes:
+    """Empty if it is gone, or is something such as a FIFO that could keep the reader waiting."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return b""
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return file.read(limit)
+    except OSError:
+        return b""
 
 
 class ProcFs:
@@ -39,6 +51,12 @@ class ProcFs:
             return
         for descriptor in descriptors:
             yield self.link(pid, f"fd/{descriptor}")
+
+    def directory_of_open_file(self, pid: int, ending: str) -> str | None:
+        """A daemon's data directory, known by a file that it keeps open there."""
+        return next(
+            (path.removesuffix(ending) for path in self.open_files(pid) if path.endswith(ending)), None
+        )
 
     def path(self, pid: int, path: str) -> str:
         """A path as the process sees it, whatever this one's own mounts hide."""

@@ -11,11 +11,14 @@ from allocscope.attribution.rows import Fanout, Rows, Sink
 from allocscope.exporter import metrics
 from allocscope.kernel import host
 from allocscope.kernel.bpf import BpfObject
+from allocscope.nomad.consul_checks import registered_checks
 from allocscope.nomad.paths import ALLOC_ID
+from allocscope.nomad.processes import ProcFs
 from allocscope.settings import MAX_CONSUL_PORTS
 from allocscope.signals.consul_grammar import METHOD_SHIFT, ROUTE_MASK, build_grammar
 from allocscope.signals.consul_routes import METHODS, ROUTES
 from allocscope.signals.counts import PACKED_BOUNDS, CountingProbe
+from allocscope.signals.owners import ID
 
 # A row's detail and columns, as bpf/consul.bpf.c packs them.
 _CODE_SHIFT = 12
@@ -56,6 +59,19 @@ class Consul(CountingProbe):
             gauge=True,
         )
         self.owners.interned["agent"] = (self.probe.map("served_allocs"), _served)
+        self._adopt_checks()
+
+    def _adopt_checks(self) -> None:
+        """A check that was registered before allocscope started is never registered again."""
+        checks, served = self.probe.map("checks"), {}
+        for identity in list(self.registry.identities.values()):
+            if identity.owner == Owner("consul"):
+                for check, alloc_id in registered_checks(ProcFs(), identity.pid):
+                    if alloc_id not in served:
+                        served[alloc_id] = self.registry.mint("agent")
+                        self.registry.name(served[alloc_id], _served(alloc_id))
+                    if not checks.put(check.encode(), ID.pack(served[alloc_id])):
+                        self.ledger.drop("services")
 
     def route(self, account: Account, detail: int, column: int) -> Sink:
         cell, route = self.ledger.cell, ROUTES[detail & ROUTE_MASK]

@@ -14,7 +14,7 @@ BYTE_CLASSES = 64
 STATES = 1024
 STATE_MASK = (STATES - 1) * BYTE_CLASSES
 FINISHED, REQUEST_START, STATUS_START = (state * BYTE_CLASSES for state in range(3))
-CAPTURE_ALLOC, CAPTURE_CHECK = 1, 2
+CAPTURE_ALLOC, CAPTURE_CHECK, CAPTURE_NEXT_CHECK = 1, 2, 4
 FACT_SHIFT = 16
 
 ROUTE_MASK = 0x7F
@@ -23,7 +23,8 @@ BLOCKING = 0x800
 MAY_HAVE_BODY = 0x1000
 LINE_COMPLETE = 0x8000
 
-_LETTERS = string.ascii_lowercase + string.digits + 'ACDEGHILNOPSTU /?&=-_.:"\r\n'
+# Every byte that the table tells from others; there is no room for the letters that it never needs.
+_LETTERS = "abcdefghiklmnopqrstuvwxy0123456789" + 'ACDEGHILNOPSTU /?&=-_.:"[\r\n'
 _OTHER_CAPITAL, _OTHER_BYTE = len(_LETTERS), len(_LETTERS) + 1
 _HEX = "0123456789abcdef"
 _SERVICE_PREFIXES = ("_nomad-task-", "_nomad-executor-")
@@ -152,9 +153,17 @@ class _Builder(_Table):
         self.spell(value, [(prefix, captured) for prefix in prefixes])
         return self.search(f'"{key}":"', value)
 
+    def _checks_in_json(self) -> int:
+        """Any number of them. The list comes after the service's meta, whose keys a job chooses."""
+        captured = self.state()
+        following = self.search(f'"CheckID":"{_CHECK_PREFIX}', captured | CAPTURE_NEXT_CHECK)
+        self.steps[captured : captured + BYTE_CLASSES] = self.steps[following : following + BYTE_CLASSES]
+        self.on(captured, _HEX, captured | CAPTURE_CHECK)
+        return self.search('"Checks":[', following)
+
     def _add_paths(self) -> int:
         rest = self._rest_of_line(FINISHED)
-        service = self._id_in_json("ID", _SERVICE_PREFIXES, CAPTURE_ALLOC, FINISHED)
+        service = self._id_in_json("ID", _SERVICE_PREFIXES, CAPTURE_ALLOC, self._checks_in_json())
         checks_service = self._id_in_json("ServiceID", _SERVICE_PREFIXES, CAPTURE_ALLOC, FINISHED)
         check = self._id_in_json("ID", [_CHECK_PREFIX], CAPTURE_CHECK, checks_service)
         rest_with_body = {
