@@ -17,7 +17,16 @@ from tests.lab.support import wait_for
 POLICY = (Path(__file__).parents[2] / "systemd/allocscope.policy.hcl").read_text()
 SECRET = "hunter2-in-a-job"
 INFO_LABELS = ("alloc_id", "namespace", "nomad_job", "task_group", "job_type", "meta_team")
-VERSIONS = ["1.3.14", "1.4.9", "1.5.6", "1.6.3", "1.7.7", "1.9.7", "1.11.3"]
+SETUPS = [
+    ("1.3.14", "separate"),
+    ("1.7.7", "separate"),
+    ("1.11.3", "separate"),
+    ("1.11.3", "dev"),
+    *(
+        pytest.param(version, "separate", marks=pytest.mark.slow)
+        for version in ("1.4.9", "1.5.6", "1.6.3", "1.9.7")
+    ),
+]
 
 
 def dispatch(cluster, parent, count=1):
@@ -72,9 +81,7 @@ def assert_equals_api(host, cluster):
     )
 
 
-@pytest.mark.parametrize(
-    ("version", "layout"), [*((version, "separate") for version in VERSIONS), ("1.11.3", "dev")]
-)
+@pytest.mark.parametrize(("version", "layout"), SETUPS)
 def test_inventory_equals_the_api(lab, version, layout, caplog):
     # With a state.db the inventory gets no token, and so no answer from the API.
     cluster = Cluster(lab, version, layout, acl=layout != "dev", drivers=("raw_exec",))
@@ -83,9 +90,7 @@ def test_inventory_equals_the_api(lab, version, layout, caplog):
     template = {"EmbeddedTmpl": SECRET, "DestPath": "local/file"}
     main = jobs.task("web.1", "sleep 600", cpu=123, Env={"PASSWORD": SECRET}, Templates=[template])
     setup = jobs.task("setup", "true", Lifecycle={"Hook": "prestart"})
-    web = jobs.job(
-        'wéb "1"'.replace(" ", "_"), main, setup, Namespace="other", Meta={"team": "a", "key": SECRET}
-    )
+    web = jobs.job('wéb"1"', main, setup, Namespace="other", Meta={"team": "a", "key": SECRET})
     pinned = jobs.job("pinned", jobs.task("main", "sleep 600", Resources={"Cores": 1, "MemoryMB": 100}))
     update = {"MaxParallel": 1, "MinHealthyTime": 200 * 10**9}
     deploying = jobs.job(
@@ -119,9 +124,9 @@ def test_inventory_equals_the_api(lab, version, layout, caplog):
 def test_nomad_restarts_and_collects_while_we_read(lab):
     cluster = Cluster(lab, "1.3.14", client_config="client { gc_max_allocs = 1 }", drivers=("raw_exec",))
     host = Driver.of(cluster, evals=False)
-    [looping] = cluster.submit(jobs.crash_loop("loop")) and wait_for(
-        lambda: cluster.allocations(jobs.crash_loop("loop"))
-    )
+    loop = jobs.crash_loop("loop")
+    cluster.submit(loop)
+    [looping] = wait_for(lambda: cluster.allocations(loop))
     for stop in (cluster.client.stop, cluster.client.kill):
         host.expect(1, "alloc_info")
         stop()
@@ -197,9 +202,11 @@ def test_revivals_of_children_equal_the_event_streams(lab):
     cluster.stop_job(purged, purge=True)
     host = Driver.of(cluster)
     host.expect(13, "alloc_info")
+    wait_for(lambda: all(each["Status"] == "complete" for each in cluster.get("/v1/evaluations")))
+    settled = max(each["ModifyIndex"] for each in cluster.get("/v1/evaluations"))
     with lab.network():
         stream = http.client.HTTPConnection(cluster.server.url.removeprefix("http://"), timeout=30)
-        stream.request("GET", "/v1/event/stream?topic=Job")
+        stream.request("GET", f"/v1/event/stream?topic=Job&index={settled}")
         events = stream.getresponse()
     toggle(cluster, 2)
     cluster.submit(jobs.batch("last"))

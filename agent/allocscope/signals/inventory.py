@@ -248,7 +248,7 @@ class Inventory:
 
     def _publish_nodes(self, host: HostState, executor_hertz: int | None) -> None:
         from_api = {watch.node_id: watch.node for watch in self._watches.by_node.values() if watch.node}
-        nodes = host.clients, from_api, executor_hertz
+        nodes = host, from_api, executor_hertz
         if nodes == self._nodes:
             return
         self._nodes = nodes
@@ -259,6 +259,10 @@ class Inventory:
                 # The API's last word may be from before an upgrade.
                 known[client.node_id] = name or client.node_name, client.version or version
         self._ledger.replace(metrics.NODE_INFO, {(node_id, *each): 1 for node_id, each in known.items()})
+        pids = {client.node_id: client.pid for client in host.clients if client.node_id}
+        if len(host.without_file) == 1:
+            pids = dict.fromkeys(from_api, min(host.without_file)) | pids
+        self._ledger.replace(metrics.CLIENT_INFO, {(key, str(pid)): 1 for key, pid in pids.items() if pid})
         sizes = [client.size for client in host.clients if client.size]
         self._ledger.replace(metrics.STATEDB_SIZE, {(): sum(sizes)} if sizes else {})
         self._executor_hertz = executor_hertz or self._executor_hertz

@@ -257,6 +257,7 @@ def test_names_from_the_api(file, nomad, start, idle_process, why):
     host.expect({("from-api", "1.4.9"): 1}, "node_info", "node_name", "nomad_version")
     assert host.inventory.ended_for(alloc_id(1), "main") is None
     assert host.inventory.ended_for(alloc_id(2), "main") > 60
+    host.expect({(NODE_ID, str(host.pids[0])): 1}, "client_info", "node_id", "pid")
     nomad.add(listed(allocation(5)))
     host.expect(200e6, "task_cpu_reserved_hertz")
     assert not host.scrape().select("statedb_size_bytes")

@@ -1,4 +1,4 @@
-"""Why state.db is being synced: a crash loop and an idle client must look different."""
+"""What the running agent learns from a real state.db."""
 
 from tests.lab import jobs, truth
 from tests.lab.agent import Allocscope
@@ -25,9 +25,9 @@ def test_idle_client_shows_only_alloc_rewrites_and_a_crash_loop_leads_the_task_o
         return agent, before
 
     agent, commits_before = eventually(start_between_commits, timeout=60)
-    scrape = agent.expect(
-        {(alloc_id, "alloc"): 1 for alloc_id in idle}, REWRITES, "alloc_id", "cause", timeout=75
-    )
+    scrape = agent.expect(4, f"job_{REWRITES}", nomad_job="done", timeout=75)
+    assert scrape.by(REWRITES, "alloc_id", "cause").keys() == {(alloc_id, "alloc") for alloc_id in idle}
+    assert scrape.by("client_info", "node_id", "pid") == {(cluster.node_id, str(cluster.client.pid)): 1}
     assert scrape.by("allocations", "state") == {"live": 1, "terminal": 4, "collected": 0}
     assert scrape.value("statedb_size_bytes") == cluster.state_db.stat().st_size
 
@@ -47,3 +47,19 @@ def test_idle_client_shows_only_alloc_rewrites_and_a_crash_loop_leads_the_task_o
 
     scrape = agent.eventually(commits_equal_the_txids_rise)
     assert scrape.sum(REWRITES, cause="task") <= scrape.sum("statedb_commits_total", kind="data")
+
+
+def test_job_totals_are_exact_when_the_client_deletes_each_allocation_as_it_ends(lab):
+    # ACLs and no token: state.db alone must supply the names.
+    config = "client { gc_max_allocs = 1 }"
+    cluster = Cluster(lab, "1.3.14", acl=True, client_config=config, drivers=("raw_exec",))
+    cluster.run(jobs.service("web"))
+    agent = Allocscope(lab)
+    singles = [jobs.batch(f"single{number}") for number in range(5)]
+    for job in (*singles, jobs.batch("many", count=15)):
+        cluster.run(job)
+    expected = {job["ID"]: 1 for job in singles} | {"many": 15}
+    agent.expect(expected, "job_task_starts_total", "nomad_job")
+    agent.expect({"live": 1, "terminal": 0}, "allocations", "state")
+    [line] = [line for line in agent.log().splitlines() if "node:read" in line]
+    assert "allocscope.policy.hcl" in line
