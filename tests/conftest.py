@@ -1,14 +1,17 @@
 import os
+import time
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.lab")
 
-from tests.lab.sandbox import Lab  # noqa: E402
+from tests.lab.sandbox import Lab, held_lock  # noqa: E402
 from tests.lab.support import SLOWDOWN, Unavailable  # noqa: E402
 
 SKIPS_FORBIDDEN = bool(os.environ.get("CI") or os.environ.get("ALLOCSCOPE_REQUIRE_LIVE"))
+TURN = pytest.StashKey()
+TURN_SECONDS = 60
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -35,6 +38,16 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.timeout(seconds * SLOWDOWN), append=False)
     # The demo's cluster lives until the session ends, and other tests' probes would see it.
     items.sort(key=lambda item: "demo" in item.fixturenames)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Keep the machine lock from one test to the next for a while, rather than queue again for each."""
+    lock = held_lock()
+    wanted = nextitem and not {"lab", "module_lab", "demo"}.isdisjoint(nextitem.fixturenames)
+    item.config.stash[TURN] = (
+        lock if lock and wanted and time.monotonic() - lock.taken_at < TURN_SECONDS else None
+    )
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.request
 import weakref
 from contextlib import ExitStack, contextmanager
@@ -34,7 +35,13 @@ class _MachineLock:
         self._lock = file_lock(LOCK)
         self._lock.__enter__()
         Path(LOCK).write_text(f"{os.getpid()} {' '.join(sys.argv)}\n")
+        self.taken_at = time.monotonic()
         _held_locks.add(self)
+
+
+def held_lock():
+    """The machine lock if this process has it. It is released when nothing refers to it any more."""
+    return next(iter(_held_locks), None)
 
 
 class HttpError(OSError):
@@ -123,7 +130,7 @@ class Lab:
 
     def take_machine_lock(self):
         """Wait until no other run has a Nomad, a Consul or an allocscope. Those three call this."""
-        self._machine_lock = next(iter(_held_locks), None) or _MachineLock()
+        self._machine_lock = held_lock() or _MachineLock()
 
     def on_close(self, callback):
         self._cleanups.callback(callback)
