@@ -13,6 +13,8 @@ _REMEDIES = {
     errno.EACCES: "choose a port above 1023 with --web.listen-address",
 }
 _BACKLOG = 1024
+# The packages' Python lacks the name.
+_TCP_NOTSENT_LOWAT = 25
 
 
 class AddressInUse(UserError):
@@ -37,7 +39,7 @@ def listen(address: str) -> socket.socket:
     # Accepted sockets inherit these. The kernel keeps a connection to itself until the client speaks, and
     # buffers little for one that does not read: those buffers count against our memory limit.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 128 * 1024)
+    listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 128 * 1024)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16 * 1024)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

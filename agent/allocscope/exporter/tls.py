@@ -1,7 +1,6 @@
 """TLS for the web server. Imported only when configured: OpenSSL costs 4 MB."""
 
 import ipaddress
-import os
 import socket
 import ssl
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Any
 
 from allocscope.errors import UserError
 from allocscope.exporter.web_schema import TlsSection
+from allocscope.kernel.descriptors import memfd_create
 
 _VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
 _VERIFY_MODES = {
@@ -110,6 +110,6 @@ def _pem(key: str, inline: str, file: str, read: Callable[[str], bytes]) -> byte
 
 def _load(pem: bytes, loader: Callable[[str], None]) -> None:
     """OpenSSL wants a path, and a key must not touch the disk."""
-    with open(os.memfd_create("pem"), "wb", buffering=0) as file:
+    with open(memfd_create("pem"), "wb", buffering=0) as file:
         file.write(pem)
         loader(f"/proc/self/fd/{file.fileno()}")
