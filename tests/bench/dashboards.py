@@ -113,7 +113,7 @@ def cached_blocks():
     key = hashlib.sha256(Path(__file__).read_bytes() + " ".join(sorted(names)).encode()).hexdigest()[:12]
 
     def fill(directory):
-        for outdated in set(programs.CACHE.glob("fleet-backfill-*/")) - {directory}:
+        for outdated in set(directory.parent.glob("*/")) - {directory}:
             shutil.rmtree(outdated)
         history = directory / "history.txt"
         try:
@@ -123,7 +123,9 @@ def cached_blocks():
         finally:
             history.unlink()
 
-    return programs._cached(f"fleet-backfill-{key}", fill) / "data"
+    # One level down, where it is not taken for a program and copied into the guests.
+    (programs.CACHE / "fleet-backfill").mkdir(parents=True, exist_ok=True)
+    return programs._cached(f"fleet-backfill/{key}", fill) / "data"
 
 
 def cpu_seconds(pid):

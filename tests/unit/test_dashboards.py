@@ -19,9 +19,6 @@ from allocscope.exporter import metrics
 from dashboards.__main__ import DashboardEncoder, files
 from tests.lab import grafana
 
-# The SDK prefers a format that Grafana loads only from release 12 on.
-pytestmark = pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")
-
 ROOT = grafana.DIRECTORY.parent
 each_dashboard = pytest.mark.parametrize("name", grafana.NAMES)
 
