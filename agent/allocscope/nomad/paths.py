@@ -15,7 +15,7 @@ _LOG_FIFO = re.compile(
 _TASK_CGROUP = re.compile(
     rf"/nomad\.slice(?:/share\.slice|/reserve\.slice)?/({ALLOC_ID})\.([^/]+)\.scope|/nomad/({ALLOC_ID})\.([^/]+)"
 )
-_PRIVATE_CGROUP = re.compile(rf"(?:/[^/]+)*?/{ALLOC_ID}[^/]*")
+_PRIVATE_CGROUP = re.compile(rf"(?:/[^/]+)*?/(?:nomad/{ALLOC_ID}[^/]*|{ALLOC_ID}\.[^/]+\.scope)")
 _CONTAINER_CGROUP = re.compile(r"/(?:docker-)?([0-9a-f]{64})(?:\.scope)?(?:/|$)")
 
 

@@ -1,0 +1,141 @@
+"""Naming processes that are older than allocscope, from a made-up /proc."""
+
+import json
+import os
+
+import pytest
+
+from allocscope.attribution import ids
+from allocscope.attribution.adoption import Adoption
+from allocscope.attribution.births import Process
+from allocscope.attribution.claims import Claims
+from allocscope.attribution.ledger import Ledger
+from allocscope.attribution.owner import Owner
+from allocscope.attribution.registry import Registry
+from allocscope.nomad.processes import ProcFs
+
+MINE, VICTIM = "0f5c2d1e-aaaa-bbbb-cccc-0123456789ab", "ffffffff-aaaa-bbbb-cccc-0123456789ab"
+RANDOM = "12345678-aaaa-bbbb-cccc-0123456789ab"
+TASK, EXECUTOR = Owner("task", MINE, "web"), Owner("executor", MINE, "web")
+
+
+class Host:
+    def __init__(self, directory):
+        self.proc, self.alloc_dir = directory / "proc", directory / "allocs"
+        self.alloc_dir.mkdir()
+        self.processes = []
+        self.start("/sbin/init", parent=0)
+
+    def start(self, program, *arguments, parent=1, cgroup="/", session=None, files=(), uid=None):
+        pid = len(self.processes) + 1
+        entry = self.proc / str(pid)
+        (entry / "fd").mkdir(parents=True)
+        (entry / "cmdline").write_text("".join(f"{word}\0" for word in (program, *arguments)))
+        (entry / "cgroup").write_text(f"4:freezer:{cgroup}\n0::/\n")
+        (entry / "stat").write_text(f"{pid} (a) b) S {parent} {session or pid} {session or pid} 0")
+        links = {"exe": program, "root": "/", **{f"fd/{fd}": path for fd, path in enumerate(files, 1)}}
+        for name, target in links.items():
+            (entry / name).symlink_to(target)
+        uid = os.getuid() if uid is None else uid
+        self.processes.append(Process(pid, pid, parent, uid, 0, os.path.basename(program)[:15]))
+        return pid
+
+    def executor(self, alloc=MINE, program="/gone/nomad", **options):
+        argument = json.dumps({"LogFile": f"{self.alloc_dir}/{alloc}/web/executor.out"})
+        return self.start(program, "executor", argument, **options)
+
+    def fifo(self):
+        return f"{self.alloc_dir}/{MINE}/alloc/logs/.web.stdout.fifo"
+
+    def owners(self, *pids):
+        registry = Registry(Ledger())
+
+        def admit(owner_id, owner, pid):
+            registry.name(owner_id, owner, pid)
+            if owner.role == "executor":
+                registry.name(ids.task_of(owner_id), owner._replace(role="task"))
+
+        changes = Adoption(Claims(ProcFs(str(self.proc))), registry, admit).assign(
+            self.processes, lambda _: True
+        )
+        owners = {process.pid: registry.owner(owner_id) for process, owner_id in changes.items()}
+        return [owners.get(pid) for pid in pids]
+
+
+@pytest.fixture
+def host(tmp_path):
+    return Host(tmp_path)
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_helpers_and_tasks_with_or_without_their_agent_as_parent(host, restarted):
+    agent = host.start("/gone/nomad (deleted)", "agent")
+    parent = 1 if restarted else agent
+    logmon = host.start("/gone/nomad", "logmon", parent=parent, files=["pipe:[1]", "pipe:[2]", host.fifo()])
+    executor = host.executor(parent=parent)
+    task = host.start("/bin/sh", parent=executor)
+    pids = [host.start("/plugin", parent=agent), logmon, executor, task, host.start("/bin/curl", parent=task)]
+    assert host.owners(*pids) == [Owner("agent"), Owner("logmon", MINE, "web"), EXECUTOR, TASK, TASK]
+
+
+def test_only_the_pgrep_in_the_executors_own_group_is_the_executors(host):
+    executor = host.executor()
+    own = host.start("/bin/pgrep", "-P", "1", parent=executor, session=executor)
+    assert host.owners(own, host.start("/bin/pgrep", "-P", "1", parent=executor)) == [EXECUTOR, TASK]
+
+
+@pytest.mark.parametrize("trace", ["parent", "session", "named-cgroup", "random-cgroup", "log"])
+def test_a_task_that_poses_as_another_allocations_executor_is_itself(host, trace):
+    executor = host.executor(cgroup=f"/nomad/{RANDOM}")
+    task = host.start("/bin/sh", parent=executor, cgroup=f"/nomad/{RANDOM}", session=executor)
+    options = {
+        "parent": {"parent": task},
+        "session": {"session": executor},
+        "named-cgroup": {"cgroup": f"/nomad/{MINE}.web"},
+        "random-cgroup": {"cgroup": f"/nomad/{RANDOM}"},
+        "log": {"files": [host.fifo()]},
+    }
+    assert host.owners(host.executor(VICTIM, **options[trace])) == [TASK]
+
+
+def test_an_old_executor_inside_its_tasks_cgroup_is_the_executor(host):
+    assert host.owners(host.executor(cgroup=f"/nomad.slice/{MINE}.web.scope")) == [EXECUTOR]
+
+
+def test_false_claims_stay_host_processes(host):
+    host.start("/gone/nomad", "agent")
+    pids = [
+        host.start("/gone/vault", "agent"),
+        host.start("/bin/grep", "logmon"),
+        host.executor(program="/gone/script"),
+        host.executor(uid=os.getuid() + 1),
+    ]
+    assert host.owners(*pids) == [None] * 4
+
+
+def test_a_renamed_binary_is_known_by_its_content(host, tmp_path):
+    pids = []
+    for name, content in [
+        ("a", "nomad/command/agent.Run"),
+        ("b", "consul/command/agent.New"),
+        ("c", "nomad/api.X"),
+    ]:
+        with (tmp_path / name).open("wb") as file:
+            file.seek((9 << 20) - 20)
+            file.write(f"github.com/hashicorp/{content}".encode())
+        pids.append(host.start(str(tmp_path / name), "agent"))
+    assert host.owners(*pids) == [Owner("agent"), Owner("consul"), None]
+
+
+def test_containers_under_a_custom_docker_root(host, tmp_path):
+    host.start("/usr/bin/dockerd", uid=0, files=[f"{tmp_path}/docker/volumes/metadata.db"])
+    pids = []
+    for container, name in [("a" * 64, f"/web-{MINE}"), ("b" * 64, "/other")]:
+        config = tmp_path / "docker/containers" / container / "config.v2.json"
+        config.parent.mkdir(parents=True)
+        config.write_text(
+            json.dumps({"Name": name, "Config": {"Labels": {"com.hashicorp.nomad.alloc_id": MINE}}})
+        )
+        pids.append(host.start("/usr/bin/containerd-shim-runc-v2", "-id", container, uid=0))
+        pids.append(host.start("/app", parent=pids[-1], cgroup=f"/docker/{container}"))
+    assert host.owners(*pids) == [Owner("runtime", MINE, "web"), TASK, Owner("runtime"), None]

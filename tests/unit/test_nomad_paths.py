@@ -1,0 +1,97 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from allocscope.attribution import births
+from allocscope.nomad import consul_checks, docker, paths
+
+allocs = st.uuids().map(str)
+tasks = st.text(st.characters(codec="utf-8", exclude_characters="/\0"), min_size=1)
+directories = st.lists(tasks | allocs, max_size=3).map(lambda parts: "".join(f"/{part}" for part in parts))
+ALLOC = "0f5c2d1e-aaaa-bbbb-cccc-0123456789ab"
+CONTAINER = "c0" * 32
+
+
+@given(directories, allocs, tasks)
+def test_every_form_of_an_executors_argument(directory, alloc, task):
+    old, new = f"{directory}/{alloc}/{task}/{task}-executor.out", f"{directory}/{alloc}/{task}/executor.out"
+    forms = {
+        old: None,
+        json.dumps({"LogFile": old, "LogLevel": "debug"}): None,
+        json.dumps({"LogFile": new, "CpuTotalTicks": 8000}, ensure_ascii=False): None,
+        json.dumps({"LogFile": new, "Compute": {"tc": 0, "nc": 0}}): None,
+        json.dumps({"LogFile": new, "Compute": {"tc": 7500, "nc": 3}, "Later": [1]}): 2_500_000_000,
+    }
+    for argument, hertz in forms.items():
+        assert paths.parse_executor_argument(argument) == ((directory, alloc, task), hertz)
+
+
+@given(directories, allocs, tasks, st.sampled_from(["stdout", "stderr"]), st.sampled_from(["", " (deleted)"]))
+def test_log_fifo(directory, alloc, task, stream, deleted):
+    path = f"{directory}/{alloc}/alloc/logs/.{task}.{stream}.fifo{deleted}"
+    assert paths.parse_log_fifo(path) == (directory, alloc, task)
+
+
+@given(allocs, tasks)
+def test_task_cgroups(alloc, task):
+    for cgroup in (f"/nomad/{alloc}.{task}", f"/nomad.slice/share.slice/{alloc}.{task}.scope"):
+        assert paths.task_of_cgroups(["/", cgroup, "/nomad/share"]) == (alloc, task)
+        assert paths.private_cgroup([f"{cgroup}/inner"]) == cgroup
+        assert paths.task_of_cgroups([f"/user.slice{cgroup}"]) is None
+
+
+@pytest.mark.parametrize(
+    "cgroup", [f"/system.slice/docker-{CONTAINER}.scope", f"/docker/{CONTAINER}/init.scope"]
+)
+def test_container_cgroups(cgroup):
+    assert paths.container_of_cgroups(["/", cgroup]) == CONTAINER
+
+
+def container(name, labels):
+    config = {"Env": [f"NOMAD_ALLOC_ID={ALLOC}", "NOMAD_TASK_NAME=web"], "Labels": labels}
+    return docker.parse_container(json.dumps({"Name": name, "Config": config}).encode())
+
+
+def test_a_container_needs_nomads_name_and_label():
+    label = {"com.hashicorp.nomad.alloc_id": ALLOC}
+    decoy = ALLOC.replace("a", "e")
+    assert container(f"/web-{decoy}-{ALLOC}", label) == (ALLOC, f"web-{decoy}")
+    assert container(f"/nomad_init_{ALLOC}", label) == (ALLOC, "")
+    assert (
+        container(f"/web-{ALLOC}", None)
+        is container("/web", label)
+        is container(f"/w-{decoy}", label)
+        is None
+    )
+    assert docker.container_of_shim(["-namespace", "moby", "-id", CONTAINER, "-address", "x"]) == CONTAINER
+
+
+def test_consuls_record_of_a_check():
+    check = {"CheckID": f"_nomad-check-{'1a' * 20}", "ServiceID": f"_nomad-task-{ALLOC}-web-http"}
+    assert consul_checks.parse_registration(json.dumps({"Check": check, "Token": "x"}).encode()) == (
+        "1a" * 16,
+        ALLOC,
+    )
+
+
+json_values = st.recursive(
+    st.none() | st.integers() | st.text(),
+    lambda inner: st.dictionaries(
+        st.sampled_from(["LogFile", "Compute", "Name", "Config", "Check", "tc"]), inner
+    ),
+)
+
+
+@given(st.binary() | json_values.map(lambda value: json.dumps(value).encode()) | st.just(b'{"a":' * 5000))
+def test_anything_else_names_nothing(content):
+    text = content.decode(errors="replace")
+    assert paths.parse_executor_argument(text) is paths.parse_log_fifo(text) is None
+    assert docker.parse_container(content) is consul_checks.parse_registration(content) is None
+
+
+@given(st.binary(min_size=40))
+def test_any_birth_decodes_to_text_that_can_be_served(record):
+    birth = births.decode_birth(record)
+    assert b"\0" not in "".join([birth.command, *birth.words]).encode()
