@@ -133,7 +133,7 @@ class Window:
         return self.allocations.get(alloc_id) or Allocation()
 
     def pid(self, owner: Owner) -> int | None:
-        """None if the owner has no live process, or if two agents on this host make it ambiguous."""
+        """None if the owner has no live process, or if two clients on this host make it ambiguous."""
         pids = self.pids.get(Owner("agent") if owner.role == "agent" else owner, ())
         return pids[0] if len(pids) == 1 else None
 
@@ -150,6 +150,9 @@ class Window:
         for text in self.last.series.get(_name(metrics.PROCESS_INFO), ()):
             if (pid := labels_of(text)["pid"]).isdecimal():
                 pids.setdefault(owner_of(text), []).append(int(pid))
+        # A server in a process of its own shares the role, but the loads that have findings are the client's.
+        if clients := [int(pid) for pid in self.now(metrics.CLIENT_INFO).by("pid") if pid.isdecimal()]:
+            pids[Owner("agent")] = clients
         return pids
 
     @cached_property
