@@ -99,7 +99,8 @@ def test_what_does_not_fit_a_table_still_counts_by_role(lab):
 
 def test_host_processes_past_the_bound_on_names_are_other(lab):
     agent = Allocscope(lab)
-    script = "import os\nfor n in range(600):\n open('/proc/self/comm','w').write(f'name-{n}'); os.listdir('/proc')"
+    rename = "open('/proc/self/comm', 'w').write(f'name-{n}')"
+    script = f"import os\nfor n in range(600): {rename}; os.listdir('/proc')"
     lab.run([sys.executable, "-IS", "-c", script])
     scrape = agent.scrape()
     scans = scrape.by("proc_scans_total", "process", role="host")

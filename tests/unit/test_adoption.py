@@ -45,7 +45,10 @@ class Host:
         return self.start(program, "executor", argument, **options)
 
     def fifo(self):
-        return f"{self.alloc_dir}/{MINE}/alloc/logs/.web.stdout.fifo"
+        path = self.alloc_dir / MINE / "alloc/logs/.web.stdout.fifo"
+        path.parent.mkdir(parents=True)
+        os.mkfifo(path)
+        return path
 
     def owners(self, *pids):
         registry = Registry(Ledger())
@@ -86,6 +89,7 @@ def test_only_the_pgrep_in_the_executors_own_group_is_the_executors(host):
 
 @pytest.mark.parametrize("trace", ["parent", "session", "named-cgroup", "random-cgroup", "log"])
 def test_a_task_that_poses_as_another_allocations_executor_is_itself(host, trace):
+    host.start("/gone/nomad", "agent")
     executor = host.executor(cgroup=f"/nomad/{RANDOM}")
     task = host.start("/bin/sh", parent=executor, cgroup=f"/nomad/{RANDOM}", session=executor)
     options = {

@@ -1,6 +1,6 @@
 """Gives ids to processes whose start was not seen, by the rules that the kernel applies at fork and exec."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 from allocscope.attribution import ids
 from allocscope.attribution.births import Process
@@ -26,10 +26,12 @@ class Adoption:
         self.containers: dict[str, int] = {}
 
     def assign(
-        self, processes: Iterable[Process], undecided: Callable[[Process], bool]
+        self, processes: Collection[Process], undecided: Callable[[Process], bool]
     ) -> dict[Process, int]:
         """The new id of each process whose id has to change."""
         changes = {}
+        for process in filter(undecided, processes):
+            self._claims.note_agent(process.pid, process.uid, process.command)
         for process in sorted(processes):
             owner_id = self._decide(process) if undecided(process) else process.owner_id
             self._id_of_pid[process.pid] = owner_id

@@ -41,6 +41,11 @@ class Claims:
             return Owner(role)
         return None
 
+    def note_agent(self, pid: int, uid: int, command: str) -> None:
+        """A restarted agent is younger than the helpers for whose user it vouches."""
+        if uid and self.procfs.arguments(pid)[:1] == ["agent"]:
+            self._agent(pid, uid, command)
+
     def is_nomad(self, pid: int, command: str) -> bool:
         return self._binaries.program(pid, command) == "nomad"
 
@@ -56,8 +61,9 @@ class Claims:
         """The task whose log FIFO is this process's standard output or error."""
         for descriptor in ("fd/1", "fd/2"):
             fifo = paths.parse_log_fifo(self.procfs.link(pid, descriptor))
-            directory = fifo and self.procfs.stat(1, fifo.alloc_dir)
-            if fifo and directory and self._may_be_nomads(directory.st_uid):
+            status = fifo and self.procfs.stat(pid, descriptor)
+            # Anyone can make a FIFO of that name, but not one that belongs to Nomad's user.
+            if fifo and status and (status.st_uid == 0 or status.st_uid in self._agent_uids):
                 return Owner("task", fifo.alloc_id, fifo.task)
         return None
 
@@ -78,13 +84,13 @@ class Claims:
         argument = paths.parse_executor_argument(arguments[1]) if len(arguments) > 1 else None
         if not argument:
             return None
-        directory = self.procfs.stat(pid, argument.path.alloc_dir)
+        directory = self.procfs.stat(pid, f"root{argument.path.alloc_dir}")
         if not from_agent:
             if not directory or directory.st_uid != uid or not self._may_be_nomads(uid):
                 return None
             if not (
                 (directory.st_dev, directory.st_ino) in self._alloc_dirs
-                or self.procfs.stat(pid, f"{argument.path.alloc_dir}/../client/client-id")
+                or self.procfs.stat(pid, f"root{argument.path.alloc_dir}/../client/client-id")
                 or self.is_nomad(pid, command)
             ):
                 return None

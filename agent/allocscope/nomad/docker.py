@@ -1,5 +1,6 @@
 """Which task a Docker container is, read from Docker's files rather than asked of its socket."""
 
+import os
 import re
 
 import msgspec
@@ -49,7 +50,7 @@ def container_of_shim(arguments: list[str]) -> str | None:
 class Docker:
     def __init__(self, procfs: ProcFs) -> None:
         self._procfs = procfs
-        self._daemon = 1
+        self._daemon = os.getpid()
         self._root = _DEFAULT_ROOT
         self._root_known = True
 
@@ -62,7 +63,7 @@ class Docker:
         ):
             self._root, self._root_known = root, True
         # With live-restore, containers outlive the daemon.
-        for pid in (self._daemon, 1):
+        for pid in (self._daemon, os.getpid()):
             path = self._procfs.path(pid, f"{self._root}/containers/{container_id}/config.v2.json")
             if config := read_regular_file(path, _MAX_CONFIG_BYTES):
                 return parse_container(config)

@@ -62,8 +62,8 @@ class ProcFs:
         """A path as the process sees it, whatever this one's own mounts hide."""
         return f"{self.root}/{pid}/root{path}"
 
-    def stat(self, pid: int, path: str) -> os.stat_result | None:
+    def stat(self, pid: int, name: str) -> os.stat_result | None:
         try:
-            return os.stat(self.path(pid, path))
+            return os.stat(f"{self.root}/{pid}/{name}")
         except (OSError, ValueError):
             return None

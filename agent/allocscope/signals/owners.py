@@ -14,6 +14,7 @@ from allocscope.attribution.claims import LOGGERS, Claims
 from allocscope.attribution.owner import Owner, Role
 from allocscope.attribution.registry import Registry
 from allocscope.kernel.bpf import Map
+from allocscope.kernel.descriptors import pidfd_open
 from allocscope.kernel.loader import Loader
 from allocscope.nomad import paths
 from allocscope.nomad.processes import ProcFs
@@ -161,7 +162,7 @@ class Owners:
             self._registry.name(ids.task_of(owner_id), owner._replace(role="task"))
         elif owner.role == "agent" and pid not in self.agent_pids():
             try:
-                self._agents[pid] = os.pidfd_open(pid)
+                self._agents[pid] = pidfd_open(pid)
             except ProcessLookupError:
                 return
             log.info("found a Nomad agent: pid %d", pid)
