@@ -1,8 +1,9 @@
 """Does one thing as fast as it can, under a given command name. Runs as a program inside a lab.
 
-`flood.py NAME ACTION COUNT` prints the nanoseconds that each repetition took.
+`flood.py NAME ACTION COUNT BATCHES` prints the CPU nanoseconds of one repetition in a quick batch.
 """
 
+import ctypes
 import os
 import resource
 import socket
@@ -44,6 +45,13 @@ def scan():
     return lambda: os.listdir(directory)
 
 
+def start_scan():
+    """Reads only the first entry, so that the length of the process list does not drown the probe's cost."""
+    directory, room = os.open("/proc", os.O_RDONLY), ctypes.create_string_buffer(24)
+    read = ctypes.PyDLL(None).getdents64
+    return lambda: (os.lseek(directory, 0, os.SEEK_SET), read(directory, room, len(room)))
+
+
 def in_memory(call):
     descriptor = os.memfd_create("flood")
     return lambda: call(descriptor)
@@ -66,6 +74,7 @@ ACTIONS = {
     "consul": lambda: round_trip(8500),
     "fsync": lambda: in_memory(os.fsync),
     "scan": scan,
+    "scan-start": start_scan,
     "proc-open": lambda: open_and_close("/proc/1/comm"),
     "spawn": spawn,
     "getppid": lambda: os.getppid,
@@ -92,20 +101,27 @@ def hold_connections(count):
     sys.stdin.read()
 
 
-def main(name, action, count):
+def cpu_nanoseconds():
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time_ns() + 1e9 * (children.ru_utime + children.ru_stime)
+
+
+def main(name, action, count, batches):
     Path("/proc/self/comm").write_text(name)
     if action == "hold":
-        return hold_connections(int(count))
-    once = ACTIONS[action]()
-    start = time.perf_counter_ns()
-    for _ in range(int(count)):
-        once()
-    return print((time.perf_counter_ns() - start) / int(count))
+        return hold_connections(count)
+    once, times = ACTIONS[action](), []
+    for _ in range(batches):
+        start = cpu_nanoseconds()
+        for _ in range(count):
+            once()
+        times.append((cpu_nanoseconds() - start) / count)
+    return print(sorted(times)[batches // 10])
 
 
-def command(name, action, count):
-    return [sys.executable, "-IS", __file__, name, action, str(count)]
+def command(name, action, count, batches=1):
+    return [sys.executable, "-IS", __file__, name, action, str(count), str(batches)]
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:3], *map(int, sys.argv[3:]))

@@ -60,7 +60,7 @@ class Census:
         for owner_id, pid in self.oldest_pids.items():
             identity = identities[owner_id]
             owner, account = identity.owner, identity.account
-            if not owner or not account or owner.role == "host":
+            if not owner or not account or not account.labels or owner.role == "host":
                 continue
             # An agent's or helper's children keep its id, and must not take its place when it has gone.
             if pid == identity.pid or ids.role_of(owner_id) == "task":

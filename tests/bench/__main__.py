@@ -1,0 +1,15 @@
+"""Runs the named benchmarks, or all of them, one after another. Each prints Markdown."""
+
+import subprocess
+import sys
+
+BENCHMARKS = ("hooks", "scrape", "statedb", "views", "commands", "dashboards", "report", "churn")
+
+if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+    raise SystemExit(f"no benchmark {', '.join(sorted(unknown))}; there are {', '.join(BENCHMARKS)}")
+failed = []
+for name in sys.argv[1:] or BENCHMARKS:
+    print(f"\n## {name}\n", flush=True)
+    if subprocess.run([sys.executable, "-m", f"tests.bench.{name}"]).returncode:
+        failed.append(name)
+raise SystemExit(f"failed: {', '.join(failed)}" if failed else 0)

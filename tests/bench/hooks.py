@@ -1,0 +1,87 @@
+"""The time that the probes add to one operation, beside the peers and beside nothing attached.
+
+Tools take turns, round after round. In each turn a process pinned to one core repeats an operation in short
+batches, and its CPU time for the quickest tenth of them counts. What a tool adds is that, less the same
+round's figure with nothing attached.
+"""
+
+import argparse
+import statistics
+from collections import defaultdict
+from contextlib import nullcontext
+
+from tests.bench.measure import figure, print_table, ratio
+from tests.bench.tools import Bpftrace, Tcpdump, empty_tracepoints
+from tests.lab import flood
+from tests.lab.agent import Allocscope
+from tests.lab.sandbox import Lab
+
+TOOLS = {
+    "nothing": lambda _: nullcontext(),
+    "allocscope": Allocscope,
+    "bpftrace": Bpftrace,
+    "tcpdump": Tcpdump,
+    "empty program": empty_tracepoints,
+}
+# The action in flood.py, how many make a batch, and the peers.
+OPERATIONS = {
+    "Consul request": ("consul", 100, ("bpftrace", "tcpdump")),
+    "fsync": ("fsync", 1000, ("bpftrace",)),
+    "/proc listing": ("scan-start", 500, ("bpftrace",)),
+    "open in /proc": ("proc-open", 300, ("bpftrace",)),
+    "fork, exec and exit": ("spawn", 3, ("bpftrace",)),
+    "unrelated getppid": ("getppid", 5000, ("bpftrace", "empty program")),
+    "unrelated write": ("write", 3000, ("bpftrace", "empty program")),
+    "unrelated open and close": ("open", 500, ("bpftrace", "empty program")),
+    "unrelated TCP round trip": ("round-trip", 100, ("bpftrace", "empty program")),
+    "unrelated TCP, 64 KB": ("bulk", 50, ("bpftrace", "empty program")),
+}
+
+
+def measure(lab, rounds, tools, operations):
+    """Nanoseconds by operation and tool, one for each round."""
+    times = defaultdict(lambda: defaultdict(list))
+    for _ in range(rounds):
+        for tool, start in tools.items():
+            with start(lab) as running:
+                for name, (action, batch, peers) in operations.items():
+                    if tool in ("nothing", "allocscope", *peers):
+                        argv = ["taskset", "-c", "1", *flood.command("bench", action, batch, batches=200)]
+                        times[name][tool].append(float(lab.run(argv).stdout))
+            if tool == "bpftrace" and operations == OPERATIONS:
+                # A peer that saw nothing would look cheap.
+                assert all(
+                    f"@{sums}[" in running.log() for sums in ("codes", "syncs", "scans", "opens", "cpu")
+                )
+    return times
+
+
+def report(times):
+    rows = []
+    for name, by_tool in times.items():
+        bare = by_tool.pop("nothing")
+        added = {tool: [a - b for a, b in zip(each, bare, strict=True)] for tool, each in by_tool.items()}
+        ours = added.pop("allocscope")
+        share = f"{100 * statistics.median(ours) / statistics.median(bare):+.1f}%"
+        peers = [f"{tool}: {figure(each, 'ns')}, ratio {ratio(ours, each)}" for tool, each in added.items()]
+        rows.append([name, f"{statistics.median(bare):,.0f} ns", figure(ours, "ns"), share, "; ".join(peers)])
+    print_table(["Operation", "Bare", "allocscope adds", "Of bare", "Peers add"], *rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("actions", nargs="*", help="only these actions of tests/lab/flood.py")
+    args = parser.parse_args()
+    tools = dict(list(TOOLS.items())[:2]) if args.alone else TOOLS
+    operations = {
+        name: each for name, each in OPERATIONS.items() if each[0] in args.actions or not args.actions
+    }
+    with Lab() as lab:
+        lab.take_machine_lock()
+        report(measure(lab, args.rounds, tools, operations))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""The peers, each started in a lab with its best configuration for the same information."""
+
+import ctypes
+import struct
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tests.lab import programs
+from tests.lab.service import Service
+
+SCRIPTS = Path(__file__).with_name("peers")
+RAW_TRACEPOINT = 17
+
+
+class Bpftrace(Service):
+    def __init__(self, lab):
+        script = lab.directory / "peer.bt"
+        parts = [path.read_text() for path in sorted(SCRIPTS.glob("*.bt"))]
+        script.write_text(
+            "\n".join([*parts, 'interval:ms:100 /!@ready/ { @ready = 1; printf("ready\\n"); }'])
+        )
+        lab.run(
+            ["sh", "-c", "test -d /sys/kernel/tracing/events || mount -t tracefs none /sys/kernel/tracing"]
+        )
+        super().__init__(lab, "bpftrace", [programs.bpftrace(), "-B", "none", script])
+        self.start()
+
+    def is_ready(self):
+        return "ready\n" in self.log()
+
+
+class Tcpdump(Service):
+    """Headers and request lines only, into a large buffer, and thrown away."""
+
+    def __init__(self, lab):
+        options = ["-i", "lo", "-n", "-s", "160", "-B", "16384", "-Z", "root", "-w", "/dev/null"]
+        super().__init__(lab, "tcpdump", [programs.tcpdump(), *options, "tcp port 8500"])
+        self.start()
+
+    def is_ready(self):
+        return "listening on" in self.log()
+
+
+class ProcessExporter(Service):
+    """A group for each executor, and one for each other command name."""
+
+    url = "http://127.0.0.1:9256"
+
+    def __init__(self, lab):
+        config = lab.directory / "process-exporter.yaml"
+        config.write_text(
+            "process_names:\n"
+            "  - {name: 'executor {{.Matches.alloc}}', cmdline: ['executor .*/(?P<alloc>[0-9a-f-]{36})/']}\n"
+            "  - {name: '{{.Comm}}', cmdline: ['.+']}\n"
+        )
+        flags = [
+            "-threads=false",
+            "-gather-smaps=false",
+            "-children=false",
+            "-web.listen-address=127.0.0.1:9256",
+        ]
+        super().__init__(
+            lab, "process-exporter", [programs.process_exporter(), *flags, f"-config.path={config}"]
+        )
+        self.start()
+
+    def is_ready(self):
+        return self.lab.http(self.url)
+
+
+@contextmanager
+def empty_tracepoints(_lab):
+    """The least that a program on every system call's entry and exit can cost."""
+    libbpf = ctypes.CDLL("libbpf.so.1")
+    return_zero = struct.pack("<2Q", 0xB7, 0x95)
+    with ExitStack() as stack:
+        for tracepoint in (b"sys_enter", b"sys_exit"):
+            program = libbpf.bpf_prog_load(
+                RAW_TRACEPOINT, None, b"GPL", return_zero, ctypes.c_size_t(2), None
+            )
+            stack.enter_context(open(program, "rb"))
+            stack.enter_context(open(libbpf.bpf_raw_tracepoint_open(tracepoint, program), "rb"))
+        yield
