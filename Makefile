@@ -4,6 +4,8 @@ VENV := .venv
 RUN_VENV := .venv-run
 # Names of benchmarks in tests/bench/; all of them if empty.
 BENCH ?=
+# The report's page is tested in a browser. Ubuntu packages Chromium only as a snap, so Playwright fetches one.
+BROWSER_PACKAGE := $(shell . /etc/os-release; test "$$ID" = ubuntu || echo chromium)
 
 .DEFAULT_GOAL := help
 .PHONY: help run test test-all lint venv system-packages demo bench wheel lock clean
@@ -28,12 +30,13 @@ run: ## start the agent (root); pass flags as ARGS="..."
 	exec $(RUN_VENV)/bin/allocscope run $(ARGS)
 
 system-packages:
-	$(call apt-install,python3-venv libbpf1 clang git $(shell sed 's/#.*//' tests/apt-packages.txt))
+	$(call apt-install,python3-venv libbpf1 clang git $(BROWSER_PACKAGE) $(shell sed 's/#.*//' tests/apt-packages.txt))
 
 $(VENV)/installed: pyproject.toml requirements-dev.txt | system-packages
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -r requirements-dev.txt
 	$(VENV)/bin/pip install -q --no-deps -e .
+	$(if $(BROWSER_PACKAGE),,$(VENV)/bin/playwright install --with-deps chromium)
 	touch $@
 
 $(VENV)/probes: $(wildcard bpf/*) hatch_build.py $(VENV)/installed

@@ -25,7 +25,6 @@ struct super_block {
 	unsigned long s_magic;
 };
 struct inode {
-	u16 i_mode;
 	kuid_t i_uid;
 	struct super_block *i_sb;
 	unsigned long i_ino;

@@ -6,7 +6,7 @@
 #include "syscall.h"
 
 /* Asks Python for an id's name. The layout is read by attribution/births.py. */
-enum birth_kind { BORN_BY_EXEC, BORN_IN_CONTAINER, OPENED_FIFO };
+enum birth_kind { BORN_BY_EXEC, BORN_IN_CONTAINER, OPENED_LOG };
 struct birth {
 	u32 kind, owner, parent, pid, uid, unused;
 	struct word command;
@@ -25,7 +25,7 @@ HASH(containers, struct container_id, u32, 8192);
 
 INLINE struct birth *begin_birth(struct task_struct *task, enum birth_kind kind, u32 owner, u32 parent)
 {
-	u32 slot = kind == OPENED_FIFO;
+	u32 slot = kind == OPENED_LOG;
 	struct birth *birth = bpf_map_lookup_elem(&scratch, &slot);
 
 	if (birth) {
@@ -186,9 +186,8 @@ int classify(u64 *context)
 }
 
 #define NAME_SIZE 256
-#define IS_FIFO(mode) (((mode) & 0170000) == 0010000)
 
-/* Nothing but the <alloc>/alloc/logs/.<task>.stdout.fifo that it opens tells whom a logger serves. */
+/* Nothing but the files that it opens in <alloc>/alloc/logs tells whom a logger serves. */
 INLINE void name_logger(struct pt_regs *registers, long descriptor)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
@@ -197,9 +196,11 @@ INLINE void name_logger(struct pt_regs *registers, long descriptor)
 	if (ROLE_OF(owner) != LOGMON && ROLE_OF(owner) != DOCKER_LOGGER)
 		return;
 	struct dentry *entry = READ(file_of(task, descriptor)->f_path.dentry);
-	if (!IS_FIFO(READ(READ(entry->d_inode)->i_mode)))
+	struct word directory = {};
+	read_name(directory.text, sizeof(directory), READ(entry->d_parent));
+	if (!EQUALS(directory.text, "logs"))
 		return;
-	struct birth *birth = begin_birth(task, OPENED_FIFO, owner, 0);
+	struct birth *birth = begin_birth(task, OPENED_LOG, owner, 0);
 	if (!birth)
 		return;
 	u64 size = 0;

@@ -29,9 +29,9 @@ def test_every_form_of_an_executors_argument(directory, alloc, task):
 
 
 @given(directories, allocs, tasks, st.sampled_from(["stdout", "stderr"]), st.sampled_from(["", " (deleted)"]))
-def test_log_fifo(directory, alloc, task, stream, deleted):
-    path = f"{directory}/{alloc}/alloc/logs/.{task}.{stream}.fifo{deleted}"
-    assert paths.parse_log_fifo(path) == (directory, alloc, task)
+def test_logs(directory, alloc, task, stream, deleted):
+    for name in (f".{task}.{stream}.fifo", f"{task}.{stream}.12"):
+        assert paths.parse_log(f"{directory}/{alloc}/alloc/logs/{name}{deleted}") == (directory, alloc, task)
 
 
 @given(allocs, tasks)
@@ -87,7 +87,7 @@ json_values = st.recursive(
 @given(st.binary() | json_values.map(lambda value: json.dumps(value).encode()) | st.just(b'{"a":' * 5000))
 def test_anything_else_names_nothing(content):
     text = content.decode(errors="replace")
-    assert paths.parse_executor_argument(text) is paths.parse_log_fifo(text) is None
+    assert paths.parse_executor_argument(text) is paths.parse_log(text) is None
     assert docker.parse_container(content) is consul_checks.parse_registration(content) is None
 
 

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-BORN_BY_EXEC, BORN_IN_CONTAINER, OPENED_FIFO = range(3)
+BORN_BY_EXEC, BORN_IN_CONTAINER, OPENED_LOG = range(3)
 _BIRTH = struct.Struct("5I4x16s")
 _LISTING = struct.Struct("Q4I16s")
 
@@ -16,7 +16,7 @@ class Birth(NamedTuple):
     pid: int
     uid: int
     command: str
-    # argv from its second word on, a container's id, or a FIFO's name and those of its directories.
+    # argv from its second word on, a container's id, or a log's name and those of its directories.
     words: list[str]
 
 

@@ -1,5 +1,7 @@
 """Decides whether a process is what its arguments claim. Any process can say `executor`."""
 
+import stat
+
 from allocscope.attribution.owner import Owner, Role
 from allocscope.nomad import paths
 from allocscope.nomad.binary import Binaries
@@ -30,7 +32,7 @@ class Claims:
     def judge(
         self, role: Role, pid: int, uid: int, command: str, arguments: list[str], *, from_agent: bool
     ) -> Owner | None:
-        """None if the claim is false. A logger comes without its task until it has opened a FIFO."""
+        """None if the claim is false. A logger comes without its task until it has opened a log."""
         if role == "agent":
             return self._agent(pid, uid, command)
         if role == "executor":
@@ -54,16 +56,16 @@ class Claims:
         return Owner("task" if found[1] else "runtime", *found) if found else None
 
     def logger_by_open_files(self, role: Role, pid: int) -> Owner | None:
-        fifo = next(filter(None, map(paths.parse_log_fifo, self.procfs.open_files(pid))), None)
-        return Owner(role, fifo.alloc_id, fifo.task) if fifo else None
+        log = next(filter(None, map(paths.parse_log, self.procfs.open_files(pid))), None)
+        return Owner(role, log.alloc_id, log.task) if log else None
 
     def task_by_output(self, pid: int) -> Owner | None:
         """The task whose log FIFO is this process's standard output or error."""
         for descriptor in ("fd/1", "fd/2"):
-            fifo = paths.parse_log_fifo(self.procfs.link(pid, descriptor))
+            fifo = paths.parse_log(self.procfs.link(pid, descriptor))
             status = fifo and self.procfs.stat(pid, descriptor)
             # Anyone can make a FIFO of that name, but not one that belongs to Nomad's user.
-            if fifo and status and (status.st_uid == 0 or status.st_uid in self._agent_uids):
+            if fifo and status and stat.S_ISFIFO(status.st_mode) and status.st_uid in {0, *self._agent_uids}:
                 return Owner("task", fifo.alloc_id, fifo.task)
         return None
 

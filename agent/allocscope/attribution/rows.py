@@ -56,7 +56,7 @@ class Rows:
             row = rows.get(key)
             if row is None:
                 row = rows[key] = _Row(self._registry.resolve(key & OWNER_MASK), len(values))
-            elif row.seen == values:
+            elif row.seen == values and row.account is row.identity.account:
                 continue
             identity = row.identity
             identity.last_active = now

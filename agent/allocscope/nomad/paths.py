@@ -1,4 +1,4 @@
-"""Where Nomad's processes show their allocation: an executor's argument, a log FIFO, a cgroup."""
+"""Where Nomad's processes show their allocation: an executor's argument, a log, a cgroup."""
 
 import re
 from collections.abc import Sequence
@@ -8,8 +8,10 @@ import msgspec
 
 ALLOC_ID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _EXECUTOR_LOG = re.compile(rf"(.*)/({ALLOC_ID})/([^/]+)/(?:\3-)?executor\.out", re.DOTALL)
-_LOG_FIFO = re.compile(
-    rf"(.*)/({ALLOC_ID})/alloc/logs/\.([^/]+)\.std(?:out|err)\.fifo(?: \(deleted\))?", re.DOTALL
+_LOG = re.compile(
+    rf"(.*)/({ALLOC_ID})/alloc/logs/(?:\.([^/]+)\.std(?:out|err)\.fifo|([^/]+)\.std(?:out|err)\.[0-9]+)"
+    r"(?: \(deleted\))?",
+    re.DOTALL,
 )
 # Only root can make these; a user's own cgroups lie below user.slice.
 _TASK_CGROUP = re.compile(
@@ -54,9 +56,10 @@ def parse_executor_argument(argument: str) -> ExecutorArgument | None:
     return ExecutorArgument(TaskPath(*match.groups()), hertz)
 
 
-def parse_log_fifo(path: str) -> TaskPath | None:
-    match = _LOG_FIFO.fullmatch(path)
-    return TaskPath(*match.groups()) if match else None
+def parse_log(path: str) -> TaskPath | None:
+    """A task's log file, which logmon opens at once, or its FIFO, which opens only when the task starts."""
+    match = _LOG.fullmatch(path)
+    return TaskPath(match[1], match[2], match[3] or match[4]) if match else None
 
 
 def task_of_cgroups(cgroups: Sequence[str]) -> tuple[str, str] | None:

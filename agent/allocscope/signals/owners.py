@@ -71,8 +71,8 @@ class Owners:
                 self._judge(birth)
             elif birth.kind == births.BORN_IN_CONTAINER:
                 self._enter_container(birth)
-            elif fifo := paths.parse_log_fifo("/".join(reversed(birth.words))):
-                owner = Owner(ids.role_of(birth.owner_id), fifo.alloc_id, fifo.task)
+            elif path := paths.parse_log("/".join(reversed(birth.words))):
+                owner = Owner(ids.role_of(birth.owner_id), path.alloc_id, path.task)
                 self._admit(birth.owner_id, owner, birth.pid)
 
     def review(self, oldest_pids: dict[int, int]) -> None:
