@@ -7,9 +7,9 @@ from tests.lab.service import Service
 
 
 class Consul(Service):
-    """Starts at once. It keeps nothing over a restart. `config` adds to its JSON configuration."""
+    """Starts at once, and unless `persistent` keeps no files. `config` adds to its JSON configuration."""
 
-    def __init__(self, lab, port=8500, config=None, client_addr="127.0.0.1 ::1"):
+    def __init__(self, lab, port=8500, config=None, client_addr="127.0.0.1 ::1", persistent=False):
         self.url = f"http://127.0.0.1:{port}"
         settings = {
             "node_name": "lab",
@@ -19,11 +19,13 @@ class Consul(Service):
             "disable_update_check": True,
             "connect": {"enabled": False},
             "log_level": "info",
+            "performance": {"raft_multiplier": 1},
             **(config or {}),
         }
         path = lab.directory / f"consul-{port}.json"
         path.write_text(json.dumps(settings))
-        super().__init__(lab, "consul", [programs.consul(), "agent", "-dev", f"-config-file={path}"])
+        mode = ["-server", "-bootstrap", f"-data-dir={path.with_suffix('')}"] if persistent else ["-dev"]
+        super().__init__(lab, "consul", [programs.consul(), "agent", *mode, f"-config-file={path}"])
         lab.take_machine_lock()
         self.start()
 

@@ -3,11 +3,14 @@
 import fcntl
 import os
 import signal
+import sys
 import time
 from contextlib import contextmanager
 
 # Multiplies every time-out, for machines as slow as an emulated guest.
 SLOWDOWN = float(os.environ.get("ALLOCSCOPE_LAB_SLOWDOWN", "1"))
+# Whether this machine is the disposable guest of tests/vm/, which has only the agent's own dependencies.
+IN_GUEST = bool(os.environ.get("ALLOCSCOPE_GUEST"))
 
 
 class Unavailable(Exception):
@@ -53,6 +56,10 @@ def timeout_paused():
 @contextmanager
 def file_lock(path):
     with open(path, "a") as file:
-        with timeout_paused():
-            fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"Waiting for another run to release {path}", file=sys.stderr, flush=True)
+            with timeout_paused():
+                fcntl.flock(file, fcntl.LOCK_EX)
         yield

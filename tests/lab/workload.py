@@ -219,7 +219,7 @@ def execute(argv, env=None, wait=True):
     """Returns the exit status and the output or, without waiting, the PID."""
     import subprocess
 
-    child = subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True)
+    child = subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if not wait:
         kept.append(child)
         return child.pid

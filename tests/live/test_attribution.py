@@ -6,7 +6,7 @@ from itertools import product
 
 import pytest
 
-from tests.lab import loads, programs, truth
+from tests.lab import jobs, loads, programs, truth
 from tests.lab.host import Host
 from tests.lab.puppet import Puppet, run_puppet
 from tests.lab.support import wait_for
@@ -42,6 +42,28 @@ def test_descendants_are_the_tasks_however_brief(host):
         """)
         for name in ("proc_scans_total", "consul_requests_total", "fsyncs_total"):
             host.agent.expect(20, name, **puppet.labels)
+
+
+def test_tasks_of_one_allocation_are_told_apart_and_alloc_exec_is_the_tasks(host):
+    puppets = {driver: Puppet(host.lab) for driver in ("raw_exec", "exec")}
+    tasks = [puppet.task(driver, driver) for driver, puppet in puppets.items()]
+    [alloc] = host.cluster.run(jobs.job("pair", *tasks))
+    for times, (task, puppet) in enumerate(puppets.items(), start=2):
+        puppet.wait().list_directory(times=times)
+        host.lab.run([programs.nomad(), "alloc", "exec", "-task", task, alloc, "/bin/busybox", "ls", "/proc"])
+    host.agent.expect({"raw_exec": 3, "exec": 4}, "proc_scans_total", "task", role="task", alloc_id=alloc)
+
+
+def test_restarted_task_keeps_its_series_and_gets_new_pids(host):
+    puppet = run_puppet(host.cluster)
+    puppet.list_directory(times=2)
+    first_pid = puppet.pid
+    host.cluster.post(f"/v1/client/allocation/{puppet.alloc_id}/restart", {})
+    wait_for(lambda: puppet.ping() and puppet.pid != first_pid, "the restart")
+    puppet.list_directory(times=3)
+    truth.assert_processes_named(host.agent, host.cluster, puppet)
+    host.agent.expect(5, "proc_scans_total", **puppet.labels)
+    host.agent.expect(2, "task_starts_total", **puppet.labels)
 
 
 def test_imitations_are_charged_as_themselves(host):
@@ -95,6 +117,19 @@ def test_another_users_process_cannot_pass_for_an_executor(host):
     scrape = host.agent.expect(7, "proc_scans_total", role="host", process="nomad")
     assert scrape.sum("proc_scans_total", alloc_id=victim.alloc_id) == 0
     assert impostor.pid not in scrape.pids()
+
+
+def test_another_users_process_cannot_pass_for_a_task_by_its_output(host):
+    victim = run_puppet(host.cluster)
+    # Like /tmp, this directory is root's and open to all.
+    logs = host.lab.directory / "tmp" / victim.alloc_id / "alloc/logs"
+    fifo = logs / ".main.stdout.fifo"
+    script = f"mkdir -p {logs}; mkfifo {fifo}; exec sleep 3600 1<> {fifo}"
+    impostor = host.lab.spawn(["sh", "-ec", script], user="nobody")
+    wait_for(lambda: truth.status(impostor.pid)["Name"] == "sleep", "the impostor")
+    with host.another_agent() as late:
+        charged = late.scrape().value("memory_rss_bytes", **victim.labels)
+        assert charged == host.agent.scrape().value("memory_rss_bytes", **victim.labels)
 
 
 def test_every_form_of_an_executors_arguments(host):

@@ -20,7 +20,8 @@ def with_service(job_id):
         "Interval": 10**9,
         "Timeout": 30 * 10**9,
     }
-    return jobs.service(job_id, Services=[{"Name": job_id, "Checks": [{"Name": "alive", **check}]}])
+    checks = [{"Name": name, **check} for name in ("alive", "well")]
+    return jobs.service(job_id, Services=[{"Name": job_id, "Checks": checks}])
 
 
 def served(consul, method, path):
@@ -31,21 +32,28 @@ def served(consul, method, path):
 # Later Nomads ask for a newer Consul than the packaged one.
 @pytest.mark.parametrize("version", ["1.3.14", pytest.param("1.6.3", marks=pytest.mark.slow)])
 def test_registration_checks_and_deregistration_carry_their_allocation(lab, version):
-    host = Host(lab, version, consul={"config": {"log_level": "debug"}})
+    host = Host(lab, version, consul={"persistent": True, "config": {"log_level": "debug"}})
     both = [with_service("first"), with_service("second")]
     allocs = [host.cluster.run(job)[0] for job in both]
 
-    def two_checks():
+    def all_checks():
         checks = host.consul.get("/v1/agent/checks")
-        return len(checks) == 2 and {id: check["ServiceID"] for id, check in checks.items()}
+        return len(checks) == 4 and {id: check["ServiceID"] for id, check in checks.items()}
 
-    service_of_check = wait_for(two_checks, "both checks")
+    service_of_check = wait_for(all_checks, "the checks")
     alloc_of_check = {id: next(a for a in allocs if a in service) for id, service in service_of_check.items()}
 
     def updates():
         return Counter(alloc_of_check[id] for id in served(host.consul, "PUT", "/v1/agent/check/update/"))
 
-    wait_for(lambda: all(updates()[alloc] >= 3 for alloc in allocs), "three updates of each check")
+    wait_for(lambda: all(updates()[alloc] >= 4 for alloc in allocs), "updates of each check")
+    with host.another_agent() as late:
+
+        def check_late(scrape):
+            route = "/v1/agent/check/update/:id"
+            assert set(scrape.by("consul_requests_total", "alloc_id", route=route)) == set(allocs)
+
+        late.eventually(check_late)
     for job in both:
         host.cluster.stop_job(job)
     wait_for(lambda: not host.consul.get("/v1/agent/services"), "deregistration")
@@ -59,9 +67,9 @@ def test_registration_checks_and_deregistration_carry_their_allocation(lab, vers
         assert by_alloc("/v1/agent/service/deregister/:id") == {
             a: sum(a in id for id in gone) for a in allocs
         }
-        for route in ("/v1/agent/service/register", "/v1/agent/check/register"):
-            assert set(by_alloc(route)) == set(allocs)
-            assert sum(by_alloc(route).values()) == len(served(host.consul, "PUT", route))
+        register = "/v1/agent/service/register"
+        assert set(by_alloc(register)) == set(allocs)
+        assert sum(by_alloc(register).values()) == len(served(host.consul, "PUT", register))
         # Nothing proves for whom the agent asks this.
         assert by_alloc("/v1/agent/self") == {"": len(served(host.consul, "GET", "/v1/agent/self"))}
         assert set(by_alloc("/v1/agent/services")) == {""}

@@ -1,6 +1,5 @@
 """Nothing is miscounted or silently lost when something breaks, and Nomad and Consul are not disturbed."""
 
-import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import pytest
 from tests.lab import loads, truth
 from tests.lab.host import Host
 from tests.lab.puppet import Puppet, run_puppet
-from tests.lab.support import SLOWDOWN, wait_for
+from tests.lab.support import IN_GUEST, SLOWDOWN, wait_for
 
 LEADER = "/v1/status/leader"
 
@@ -134,7 +133,7 @@ def test_fork_storm(host):
 
 
 # The clock is the whole machine's, so only a disposable guest may step it.
-if os.environ.get("ALLOCSCOPE_GUEST"):
+if IN_GUEST:
 
     def test_clock_stepped(host):
         puppet = run_puppet(host.cluster)

@@ -2,7 +2,7 @@
 
 import shutil
 
-from tests.lab import programs
+from tests.lab import programs, truth
 from tests.lab.host import Host
 from tests.lab.puppet import Puppet, run_puppet
 
@@ -20,12 +20,13 @@ def test_survivors_become_orphans_and_live_tasks_do_not(lab):
     shutil.rmtree(cluster.alloc_dir / forgotten.alloc_id)
     cluster.delete(f"/v1/job/{forgotten.job['ID']}?purge=true")
     cluster.client.start()
-    late = host.another_agent()
 
     # Without a cgroup, Nomad cannot find a daemon when it stops the task.
     healthy, parent, daemon = run_puppet(cluster), run_puppet(cluster), Puppet(lab)
     parent.daemonize(socket_name=daemon.socket_name)
-    daemon.wait()
+    daemon.wait().labels = parent.labels
+    late = host.another_agent()
+    truth.assert_all_signals_counted(late, daemon)
     cluster.stop_job(parent.job)
     assert host.agent.scrape().sum("orphan_processes", alloc_id=parent.alloc_id) == 0
 

@@ -66,7 +66,7 @@ def test_old_executor_without_cgroups_equals_strace_and_prometheus_names_it(lab)
     assert (lint.returncode, lint.stdout + lint.stderr) == (0, "")
 
     question = """topk(1, allocscope_proc_scans_total{role="executor"}
-        * on (instance, role, alloc_id, task) group_left (pid) allocscope_process_info)"""
+        * on (instance, role, alloc_id, task) group_left (pid) allocscope_process_info{role="executor"})"""
     [(labels, _)] = wait_for(lambda: prometheus.query(question), "Prometheus's answer")
     assert int(labels["pid"]) == next(iter(executors.values()))
 

@@ -1,13 +1,15 @@
 """Secrets planted wherever allocscope looks appear in nothing that it puts out."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from tests.lab import jobs, programs
 from tests.lab.agent import ALLOCSCOPE, Allocscope
 from tests.lab.consul import Consul
 from tests.lab.nomad import Cluster
+from tests.lab.prometheus import Prometheus, scrape_config
 from tests.lab.puppet import run_puppet
+from tests.lab.support import IN_GUEST
 
 MARK = "planted"
 COMMANDS = [
@@ -62,7 +64,8 @@ def test_no_output_holds_a_secret(lab):
     )
     cluster.client.argv.append(f"-consul-auth=user:{secret('agent-argv')}")
     environment = {**cluster.environment(), "NOMAD_HTTP_AUTH": f"user:{secret('http-auth')}"}
-    early = Allocscope(lab, "--job.meta=team", env=environment)
+    early = Allocscope(lab, "--job.meta=team", "--log.level=debug", env=environment)
+    prometheus = Prometheus(lab, [scrape_config(early.address)])
     cluster.client.restart()
 
     puppet = run_puppet(
@@ -80,14 +83,25 @@ def test_no_output_holds_a_secret(lab):
         lab.spawn([programs.system("python3"), role, f'{{"LogFile": "/{secret("false-argv")}"'])
     refused = Allocscope(lab, port=lab.free_port(), env={**environment, "NOMAD_TOKEN": secret("wrong-token")})
 
-    with ThreadPoolExecutor(len(COMMANDS)) as pool:
-        runs = [pool.submit(lab.run, [ALLOCSCOPE, *each], env=environment, check=False) for each in COMMANDS]
+    commands = [*COMMANDS]
+    if not IN_GUEST:
+        commands.append(["explain", puppet.alloc_id, "--seconds=3", "--output=out.folded"])
+        commands.append(["explain", cluster.client.pid, "--seconds=3", "--json"])
+    with ThreadPoolExecutor(len(commands)) as pool:
+        runs = [pool.submit(lab.run, [ALLOCSCOPE, *each], env=environment, check=False) for each in commands]
         rounds = 0
         while not all(run.done() for run in runs):
             leak_everywhere(puppet)
             rounds += 1
+            wait(runs, timeout=0.1)
     outputs = [run.result().stdout + run.result().stderr for run in runs]
-    assert all(outputs) and not any("Traceback" in output for output in outputs)
+    assert all(outputs) and {run.result().returncode for run in runs} <= {0, 1}, outputs
+    assert not any("Traceback" in output for output in outputs)
+    if not IN_GUEST:
+        files = [f"--output=out.{ending}" for ending in ("csv", "html", "json")]
+        report = lab.run([ALLOCSCOPE, "report", "-ph", prometheus.url, *files], env=environment, check=False)
+        assert puppet.job["ID"] in (lab.directory / "out.json").read_text()
+        outputs += [report.stdout, report.stderr, *(file.read_text() for file in lab.directory.glob("out.*"))]
     for agent in early, refused:
         agent.expect(rounds, "consul_requests_total", route="/v1/agent/services", **puppet.labels)
         outputs += [agent.scrape(level).text for level in ("alloc", "job", "node")]

@@ -9,6 +9,7 @@ import pytest
 
 from tests.lab import jobs, loads, truth
 from tests.lab.host import Host
+from tests.lab.nomad import TOTAL_COMPUTE_MHZ
 from tests.lab.puppet import run_puppet
 from tests.lab.support import SLOWDOWN, wait_for
 
@@ -27,8 +28,8 @@ def puppet(host, request):
 
 @pytest.fixture
 def spinner(host, request):
-    """The labels of a steady task with one thread."""
-    job = loads.cpu_over_reservation(f"steady-{request.node.name}", share=0.5, driver="raw_exec")
+    """The labels of a steady task with one thread, under the driver that the test names."""
+    job = loads.cpu_over_reservation(f"steady-{request.param}", share=0.5, driver=request.param)
     [alloc] = host.cluster.run(job)
     yield {"role": "task", "alloc_id": alloc}
     host.cluster.stop_job(job)
@@ -47,6 +48,7 @@ def test_cpu_of_short_lived_children_is_within_two_percent_of_getrusage(host, pu
     host.agent.eventually(check)
 
 
+@pytest.mark.parametrize("spinner", ["raw_exec"], indirect=True)
 def test_cpu_and_wait_lie_between_two_readings_of_schedstat(host, spinner):
     [pid] = wait_for(lambda: host.agent.scrape().pids(**spinner), "the task's PID")
 
@@ -79,6 +81,8 @@ def test_all_owners_together_are_within_three_percent_of_the_machines_busy_time(
     assert charged - charged_before == pytest.approx(busy - busy_before, rel=0.03)
 
 
+# On cgroup v1 Nomad reports 0 MHz for a raw_exec task.
+@pytest.mark.parametrize("spinner", ["exec"], indirect=True)
 def test_megahertz_are_within_five_percent_of_nomads(host, spinner):
     """Each of Nomad's figures covers the time since its last one, so weigh them by that."""
     readings = {}
@@ -95,6 +99,19 @@ def test_megahertz_are_within_five_percent_of_nomads(host, spinner):
     times = sorted(readings)[1:]
     nomads_cycles = sum(readings[end][0] * 1e6 * (end - start) / 1e9 for start, end in pairwise(times))
     assert readings[times[-1]][1] - readings[times[0]][1] == pytest.approx(nomads_cycles, rel=0.05)
+
+
+def test_core_hertz_follows_total_compute_and_a_reserved_core_is_worth_that(host):
+    core_hertz = TOTAL_COMPUTE_MHZ * 1e6 / os.cpu_count()
+    puppet = run_puppet(host.cluster, Resources={"Cores": 1, "MemoryMB": 128})
+    allocation = host.cluster.get(f"/v1/allocation/{puppet.alloc_id}")
+    reserved = allocation["AllocatedResources"]["Tasks"]["main"]["Cpu"]["CpuShares"] * 1e6
+    scrape = host.agent.expect(reserved, "task_cpu_reserved_hertz", alloc_id=puppet.alloc_id)
+    assert scrape.value("node_core_hertz") == pytest.approx(core_hertz, abs=1e6)
+    assert reserved == pytest.approx(core_hertz, abs=1e6)
+    host.cluster.stop_job(puppet.job)
+    with host.another_agent("--node.core-mhz=1234") as told:
+        told.expect(1234e6, "node_core_hertz")
 
 
 def test_memory_equals_proc_status(host, puppet):
@@ -116,7 +133,7 @@ def test_memory_equals_proc_status(host, puppet):
 def test_disk_bytes_equal_getrusage(host, puppet):
     scrape, before = host.agent.scrape(), puppet.usage()
     puppet.write_and_read_back(path="large", megabytes=8)
-    puppet.shell('/bin/busybox dd if=/dev/zero of="$NOMAD_TASK_DIR/by-child" bs=1M count=4 conv=fsync 2>&1')
+    puppet.shell('/bin/busybox dd if=/dev/zero of="$NOMAD_TASK_DIR/by-child" bs=1M count=4 conv=fsync')
     after = puppet.usage()
     for direction, least in ("read", 8 << 20), ("written", 12 << 20):
         name, moved = f"disk_{direction}_bytes_total", after[direction] - before[direction]
