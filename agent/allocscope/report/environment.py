@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import quote
 
 from allocscope.errors import UserError
 from allocscope.nomad.api import Settings
@@ -55,6 +56,9 @@ def resolve(name: str, args: argparse.Namespace, environ: Mapping[str, str]) -> 
         "PROMETHEUS_CLIENT_KEY": args.prometheus_key,
     }
     variables |= {key: fill(value) for key, value in flags.items() if value}
+    if parts := re.fullmatch(r"([^/]*//[^/]*)(/.*)", args.prometheusHost or ""):
+        path = parts[2].replace(options.PLACEHOLDER, quote(name, safe=""))
+        variables["PROMETHEUS_ADDR"] = fill(parts[1]) + path
 
     nomad = Settings.from_environ(variables)
     # The script's defaults name the certificate .key and the key .crt, and its users' files may follow them.

@@ -54,11 +54,14 @@ class Sampler:
             for source, use in uses.items():
                 if not (by_task := use.means.get(alloc_id)):
                     continue
-                total = summed(by_task.values())
+                total = _together(group, by_task)
                 take: Mask = np.isfinite(total) & np.isnan(mean)
                 if take.any():
                     peaks = use.peaks.get(alloc_id, {})
-                    top = summed(_at_least(peaks.get(task, each), each) for task, each in by_task.items())
+                    top = _together(
+                        group,
+                        {task: _at_least(peaks.get(task, each), each) for task, each in by_task.items()},
+                    )
                     np.copyto(mean, total, where=take)
                     np.copyto(peak, top, where=take)
                     if alloc_id in use.guessed:
@@ -70,6 +73,16 @@ class Sampler:
                     group, self.cluster.allocations.get(alloc_id), recorded.get(alloc_id, {}), tasks
                 )
                 yield group, Samples(mean, peak, reserved, guessed, sources)
+
+
+def _together(group: Group, by_task: dict[str, Floats]) -> Floats:
+    """The sum, except that a prestart or poststop task is not added to tasks that it never ran beside."""
+    total = summed(by_task.values())
+    if not group.phases or len(by_task) == 1:
+        return total
+    return np.where(
+        np.isnan(total), total, group.held({task: np.fmax(each, 0) for task, each in by_task.items()})
+    )
 
 
 def _at_least(peak: Floats, mean: Floats) -> Floats:

@@ -74,13 +74,16 @@ class Transport:
             url = urlsplit(endpoint.address)
             if url.scheme not in ("http", "https") or url.query or url.fragment or url.port == 0:
                 raise ValueError
+            # This is a password with a slash in it, which must not pass for a host and be shown.
+            if "@" in url.path:
+                raise ValueError
             if not re.fullmatch(r"[\w.:-]+", (url.hostname or "").encode("idna").decode()):
                 raise ValueError
         except ValueError:
             raise UserError(
                 "the address of Prometheus is not http[s]://HOST[:PORT][/PATH]; check -ph"
             ) from None
-        path = quote(url.path.rstrip("/").removesuffix("/api/v1"), safe="/%:@")
+        path = quote(url.path.rstrip("/").removesuffix("/api/v1"), safe="/%:")
         self.base = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{path}"
         self.name = f"Prometheus at {self.base}"
 

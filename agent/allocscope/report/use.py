@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from allocscope.report.cluster import Cluster
+from allocscope.report.patches import patches
 from allocscope.report.plan import Plan, label, target_of
 from allocscope.report.prometheus import Expression, Floats, Labels, Prometheus, Series
 from allocscope.report.queries import ALLOCSCOPE, LOOKBACK, TICKS, Source
@@ -18,12 +19,8 @@ from allocscope.report.tracks import Mask, Tracks, summed, tracks_of
 from allocscope.report.transport import TooLarge
 from allocscope.report.windows import Grid
 
-# Steps that need a second look are asked for in this many stretches of the window at most.
-STRETCHES = 12
 # What a chart needs of the peaks of a task that is alone in its allocation.
 PEAK_POINTS = 60
-# Prometheus holds a subquery's points in memory, at 16 bytes each, and by default refuses 50 million.
-MAX_POINTS = 5_000_000
 
 
 class Use(NamedTuple):
@@ -45,8 +42,7 @@ class UseReader:
         self.queries = plan.queries[source]
         self.counters = source is ALLOCSCOPE
         self.guessed_clock = guessed_clock
-        # The steps that a subquery may cover, over all of its allocations.
-        self.budget = MAX_POINTS * self.queries.scrapes.shortest // self.grid.step
+        self.points_per_step = max(1, self.grid.step // self.queries.scrapes.shortest)
         self.guessed: dict[str, Mask] = defaultdict(lambda: np.zeros(plan.grid.size, bool))
 
     def read(self, ids: list[str], shorter: Use | None) -> Use:
@@ -80,8 +76,9 @@ class UseReader:
         ids = [each for each, steps in present.items() if steps.any()]
         peaks: Tracks = {}
         if self.counters:
-            # A subquery costs as much where a series has no readings, so each covers little but lifetimes.
-            for steps, some in _lifetimes({each: present[each] for each in ids}, self.budget):
+            # Each allocation is one run of steps, from its first sample to its last, and so in one patch.
+            lives = {each: _span(present[each]) for each in ids}
+            for steps, some in patches(lives, self.points_per_step):
                 peaks |= self._read(self.queries.peak, some, steps)
         elif ids:
             # Only peaks that are to be added up need a point at every step.
@@ -123,23 +120,18 @@ class UseReader:
             for task, track in by_task.items()
             if (mask := doubt(track)).any()
         }
-        if not doubts:
-            return
+        wanted: dict[str, Mask] = {}
+        for (alloc_id, _), mask in doubts.items():
+            wanted[alloc_id] = mask | wanted.get(alloc_id, False)
         nothing = np.full(self.grid.size, np.nan)
-        for stretch in np.array_split(np.arange(self.grid.size), STRETCHES):
-            inside = np.isin(np.arange(self.grid.size), stretch)
-            wanted: dict[str, Mask] = {}
-            for (alloc_id, _), mask in doubts.items():
-                if (here := mask & inside).any():
-                    wanted[alloc_id] = here | wanted.get(alloc_id, False)
-            for steps, some in _lifetimes(wanted, self.budget):
-                better = self._read(careful, some, steps)
-                for alloc_id in some:
-                    for task, old in tracks[alloc_id].items():
-                        new = better.get(alloc_id, {}).get(task, nothing)
-                        # A step without one sound reading stays unreadable.
-                        usable = inside & ~(np.isinf(old) & np.isnan(new))
-                        np.copyto(old, new, where=usable & doubts.get((alloc_id, task), False))
+        for steps, some in patches(wanted, self.points_per_step):
+            better = self._read(careful, some, steps)
+            for alloc_id in some:
+                for task, old in tracks[alloc_id].items():
+                    new = better.get(alloc_id, {}).get(task, nothing)
+                    # A step without one sound reading stays unreadable.
+                    where = ~(np.isinf(old) & np.isnan(new)) & doubts.get((alloc_id, task), False)
+                    np.copyto(old[steps], new[steps], where=where[steps])
 
     def _at_edges(self, track: Floats) -> Mask:
         """Steps in which a counter may have begun or ended, where rate() spreads it over the whole step."""
@@ -165,18 +157,5 @@ class UseReader:
         return np.where(missing, clock, measured), node is None and missing
 
 
-def _lifetimes(wanted: Mapping[str, Mask], budget: int) -> Iterator[tuple[slice, list[str]]]:
-    """Allocations that are close in time, with the steps that cover them: `budget` steps in all, or one's."""
-    spans = sorted(
-        (int(mask.argmax()), len(mask) - int(mask[::-1].argmax()), each) for each, mask in wanted.items()
-    )
-    ids: list[str] = []
-    start = stop = 0
-    for first, last, alloc_id in spans:
-        if ids and (len(ids) + 1) * (max(stop, last) - start) > budget:
-            yield slice(start, stop), ids
-            ids = []
-        start, stop = (start, max(stop, last)) if ids else (first, last)
-        ids.append(alloc_id)
-    if ids:
-        yield slice(start, stop), ids
+def _span(steps: Mask) -> Mask:
+    return np.logical_or.accumulate(steps) & np.logical_or.accumulate(steps[::-1])[::-1]

@@ -169,6 +169,11 @@ def test_history_is_compared_with_the_reservation_of_its_time(rows, cells):
     assert fill(cells[key_of("resized")]["1 Hr p50"]) == "FFE480"
 
 
+def test_a_prestart_task_is_not_added_to_the_tasks_that_follow_it(rows):
+    expected = {"Allocated": 950, "30 Day Reserved": 950, "30 Day Max": 810, "1 Hr p50": 510}
+    assert_has(rows[key_of("staged")], expected)
+
+
 def test_the_count_is_of_allocations_seen_not_wanted(rows):
     counts = [(rows[key]["Container Count"], rows[key]["Wanted Count"]) for key in (WEB, key_of("silent"))]
     assert counts == [(2, 5), (0, 3)]
@@ -320,13 +325,13 @@ def test_the_scripts_command_line_with_environments_side_by_side(world, rows):
 
 
 def test_more_groups_take_no_more_queries(world):
-    one, four = (
-        world.report(*(f"--job={job}" for job in names), *ONLY_1H).environment
-        for names in (["api"], ["api", "web", "daemon"])
+    one, three = (
+        world.report("--job=web", *more, *ONLY_1H).environment
+        for more in (["--namespace=team"], ["--job=api"])
     )
-    assert (len(one["rows"]), len(four["rows"])) == (1, 4)
-    # The daemon has no reservation among its metrics, and that is looked for once more.
-    assert four["queries"] == one["queries"] + 1
+    assert (len(one["rows"]), len(three["rows"])) == (1, 3)
+    # Peaks of groups with several tasks are read apart.
+    assert three["queries"] == one["queries"] + 1
 
 
 def test_the_pause_is_kept_between_queries(world):

@@ -1,7 +1,6 @@
 """Nomad's own metrics, really scraped: their labels, units and stale markers are what the report assumes."""
 
 import json
-import re
 import time
 
 import pytest
@@ -33,8 +32,8 @@ def test_a_running_job(lab, version, source):
     cluster.run(jobs.job("spin", *tasks, Name="The spinner"))
     percent = 'nomad_client_allocs_cpu_total_percent{task="main"}'
     prometheus.wait_for(lambda: prometheus.query(f"count_over_time(({percent} > 0)[1m:1s]) > 2"), "some use")
-    # A failed scrape makes Prometheus mark every series as stale.
     attributes = cluster.get(f"/v1/node/{cluster.node_id}")["Attributes"]
+    # A failed scrape makes Prometheus mark every series as stale.
     cluster.client.kill()
     prometheus.wait_for(lambda: not prometheus.query(percent), "the stale marker")
 
@@ -51,7 +50,7 @@ def test_a_running_job(lab, version, source):
     assert row["Allocated"] == row["30 Day Reserved"] == 750
 
     clock = int(attributes["cpu.totalcompute"]) / int(attributes["cpu.numcores"])
-    everything = re.sub("{.*", "[1h]", percent)
+    everything = percent.replace('task="main"', 'task!="setup"') + "[1h]"
     readings = [
         [float(value) for _, value in each["values"]]
         for each in prometheus.api("query", query=everything, time=end)["result"]

@@ -58,13 +58,13 @@ class World:
         self._add_counters()
         self.prometheus = Prometheus(lab, backfill=self.history.write(lab.directory / "history.txt"))
 
-    def report(self, *flags, env=None, status=0, label="env=main", user=None):
+    def report(self, *flags, env=None, status=0, label="env=main"):
         """Later flags override these. Both hosts are always named, and the lab has no other network."""
         path = self.lab.directory / "tmp" / f"report-{next(self._runs)}.json"
         hosts = ["-nh", self.cluster.server.url, "-ph", self.prometheus.url]
         argv = [ALLOCSCOPE, "report", *hosts, "--end", END, "--prometheus-label", label, "-o", path, *flags]
         settings = self.cluster.environment(self.token) if env is None else env
-        process = self.lab.run(argv, env=settings, check=False, user=user)
+        process = self.lab.run(argv, env=settings, check=False)
         assert process.returncode == status and "Traceback" not in process.stderr, process.stderr
         assert "Warning" not in process.stderr
         return Result(process, json.loads(path.read_bytes()) if os.path.exists(path) else None)
@@ -102,13 +102,19 @@ class World:
         for replica in "ab":
             labels = {"job": "api", "exported_job": "", "replica": replica}
             add(API, "a", times, mhz, reserved=300, counted=replica == "a", **labels)
-        self._register(HOSTILE, Name=HOSTILE_NAME)
+        self._register(HOSTILE, cpu=5000, Name=HOSTILE_NAME)
         add(HOSTILE, "a", times, self._noise(times, 30), exported_job=HOSTILE_NAME, alloc_id='a|"b\\.*')
 
         self._register(key_of("resized"), cpu=1000)
         add(key_of("resized"), "old", scrapes(3 * HOUR, 10 * MINUTE), 150, reserved=100)
         add(key_of("resized"), "brief", scrapes(9 * MINUTE, 7 * MINUTE), 300, reserved=200)
         add(key_of("resized"), "new", scrapes(6 * MINUTE), 150, reserved=1000)
+        setup = jobs.task("setup", "true", cpu=900, Lifecycle={"Hook": "prestart"})
+        proxy = jobs.task("proxy", "true", cpu=50, Lifecycle={"Hook": "prestart", "Sidecar": True})
+        self._register(key_of("staged"), setup, proxy, jobs.task("main", "true", cpu=600))
+        add(key_of("staged"), "a", scrapes(20 * MINUTE, 19 * MINUTE), 800, reserved=900, task="setup")
+        add(key_of("staged"), "a", scrapes(20 * MINUTE), 10, reserved=50, task="proxy")
+        add(key_of("staged"), "a", scrapes(19 * MINUTE), 500, reserved=600)
         self._register(key_of("silent"), cpu=700, count=3)
         self._register(key_of("rare"))
         times = scrapes(2 * HOUR, every=2 * MINUTE)

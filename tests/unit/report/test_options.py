@@ -76,6 +76,11 @@ def test_without_environments_there_is_one_from_the_variables():
     assert found.prometheus.address == "http://127.0.0.1:9090"
 
 
+def test_an_environments_name_stays_text_in_a_path():
+    found = resolve("é/a?b", "-ph", "http://127.0.0.1:1/%env%/prometheus")
+    assert found.prometheus.address == "http://127.0.0.1:1/%C3%A9%2Fa%3Fb/prometheus"
+
+
 def test_environment_names_are_trimmed_and_named_once():
     assert environment.names(parse("-e", " a, b ,a,", "-e", "c")) == ["a", "b", "c"]
 

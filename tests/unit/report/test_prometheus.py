@@ -164,7 +164,8 @@ def test_an_unknown_ca_is_refused_and_a_client_certificate_is_shown(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "address", ["prom:9090", "file:///a", "http://", "http://a b", "http://a:x", "http://[", ""]
+    "address",
+    ["prom:9090", "http://a:1/b@c", "file:///a", "http://", "http://a b", "http://a:x", "http://[", ""],
 )
 def test_bad_addresses(address):
     with pytest.raises(UserError, match="address of Prometheus"):
