@@ -25,6 +25,7 @@ from tests.lab.prometheus import Prometheus
 from tests.lab.sandbox import CHECKOUT
 from tests.lab.service import Service
 from tests.lab.support import Unavailable, eventually, wait_for
+from tests.lab.tls import Certificates
 
 KERNEL_PROBES = {"consul", "fsync", "procscan", "usage"}
 ENABLED = "etc/systemd/system/multi-user.target.wants/allocscope.service"
@@ -142,9 +143,12 @@ def test_the_agent_runs_on_the_glibc_of_rhel_9_with_no_library_of_this_host(lab,
     assert run(*python, "-c", "import os; print(os.confstr('CS_GNU_LIBC_VERSION'))") == "glibc 2.34\n"
     run(*python, "-c", IMPORT_EVERYTHING)
 
+    tls, config = Certificates(lab.make_directory("tls")), lab.directory / "web.yml"
+    config.write_text(f"tls_server_config: {{cert_file: {tls.cert}, key_file: {tls.key}}}")
+    argv = [*python, unpacked / "usr/bin/allocscope", "run", f"--web.config.file={config}"]
     lab.take_machine_lock()
-    agent = Service(lab, "allocscope", [*python, unpacked / "usr/bin/allocscope", "run"]).start()
-    page = agent.wait_for(lambda: lab.http("http://127.0.0.1:14646/metrics"), "a scrape")
+    agent = Service(lab, "allocscope", argv).start()
+    page = agent.wait_for(lambda: lab.http("https://127.0.0.1:14646/metrics", tls=tls.context), "a scrape")
     assert_probes_up(Scrape(page.decode()))
     libraries = {path for path in mapped_files(agent.pid) if ".so" in path}
     assert str(unpacked / "usr/lib/allocscope/lib/libbpf.so.1") in libraries
