@@ -1,6 +1,5 @@
 """What `explain` was asked about: a process or an allocation."""
 
-import os
 import re
 import select
 import struct
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from allocscope.attribution.owner import Owner
 from allocscope.collector import Collector
 from allocscope.errors import UserError
+from allocscope.kernel.descriptors import pidfd_open
 from allocscope.views.layout import SHORT_ID, owner_name
 from allocscope.views.terminal import printable
 from allocscope.views.window import Window
@@ -43,7 +43,7 @@ def find_process(pid: int, collector: Collector, names: Window) -> Subject:
         # `top -H` and `ps -L` show threads, whose ids look just like PIDs.
         status = Path(f"/proc/{pid}/status").read_text(errors="replace")
         pid = int(status.partition("\nTgid:")[2].split()[0])
-        pidfd = os.pidfd_open(pid)
+        pidfd = pidfd_open(pid)
         command = Path(f"/proc/{pid}/comm").read_text(errors="replace").removesuffix("\n")
     except (FileNotFoundError, ProcessLookupError):
         raise UserError(
