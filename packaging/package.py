@@ -17,13 +17,10 @@ SETTINGS = "etc/allocscope/allocscope.env"
 # -I: neither the environment nor the working directory can put code into a privileged process.
 LAUNCHER = """\
 #!{home}/bin/python3 -IBXfaulthandler
-import os
 import sys
 
 from allocscope.cli import main
 
-# The bundled ncurses knows no terminal by itself.
-os.environ.setdefault("TERMINFO_DIRS", "/etc/terminfo:/lib/terminfo:/usr/share/terminfo")
 sys.exit(main())
 """
 # The bundled OpenSSL trusts what the host does: Debian keeps a directory, Red Hat a file.
@@ -122,7 +119,7 @@ def pack(wheel: Path, output: Path, release: str, scratch: Path) -> None:
         pack_deb(root, facts, output),
     )
     for path in made:
-        print(f"{os.path.relpath(path)}  {path.stat().st_size / 1e6:.1f} MB, needs glibc {facts['glibc']}")
+        print(f"{path.name}  {path.stat().st_size / 1e6:.1f} MB, needs glibc {facts['glibc']}")
     if glibc > runtime.OLDEST_GLIBC:
         print("This host's libbpf is too new for Ubuntu 22.04 and RHEL 9; for those, build on Debian 12.")
 

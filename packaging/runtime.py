@@ -23,6 +23,11 @@ _UNUSED_EXTENSIONS = (
     "_codecs_* _crypt _ctypes_test _curses_panel _dbm _test* _tkinter _xx* audioop nis ossaudiodev readline "
     "xx*"
 )
+# The bundled ncurses names its directories in hex, and so cannot read the host's terminal descriptions.
+_TERMINALS = re.compile(
+    r"(alacritty|ansi|foot|ghostty|gnome|kitty|konsole|linux|putty|rxvt|screen|st|tmux|vt[12][02]0|vte|wezterm"
+    r"|xterm)(\.xterm|\.linux)?(-(color|16color|256color|direct))?"
+)
 # glibc, and the unwinder that it loads itself, are the target host's.
 _HOST_LIBRARY = re.compile(r"(ld-linux.*|lib(c|dl|gcc_s|m|pthread|resolv|rt|util))\.so\.\d")
 
@@ -32,7 +37,7 @@ def run(*command: str | Path) -> str:
 
 
 def build(wheel: Path, target: Path, installed_at: Path, scratch: Path) -> None:
-    """Fill `target`. It runs from anywhere; only OpenSSL looks for its trust store under `installed_at`."""
+    """Fill `target`. It runs from anywhere, but seeks the trust store and terminfo under `installed_at`."""
     conda = scratch / "conda"
     records = asyncio.run(_install_python(conda, installed_at))
     library = target / f"lib/python{PYTHON}"
@@ -85,8 +90,18 @@ def _copy_python(conda: Path, target: Path) -> None:
     extensions = (f"{name}.cpython-*" for name in _UNUSED_EXTENSIONS.split())
     unused = shutil.ignore_patterns("__pycache__", *_UNUSED_MODULES.split(), *extensions)
     shutil.copytree(conda / library, target / library, ignore=unused)
-    (target / "bin").mkdir()
-    shutil.copy(conda / "bin/python3", target / "bin")
+    for entry in conda.glob("share/terminfo/*/*"):
+        if _TERMINALS.fullmatch(entry.name):
+            _copy(entry, target / entry.relative_to(conda))
+    # These two terminals call themselves by other names than ncurses does.
+    for entry in [*target.glob("share/terminfo/*/kitty"), *target.glob("share/terminfo/*/ghostty")]:
+        _copy(entry, target / f"share/terminfo/{ord('x'):x}/xterm-{entry.name}")
+    _copy(conda / "bin/python3", target / "bin/python3")
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, target)
 
 
 def _binaries(runtime: Path) -> list[Path]:

@@ -119,6 +119,14 @@ def test_the_runtime_has_every_standard_name_that_the_code_uses(unpacked):
     assert run(home / "bin/python3", "-IB", "-c", missing) == "[]\n"
 
 
+@pytest.mark.parametrize("terminal", ["xterm-256color", "tmux-256color", "screen", "xterm-kitty", "linux"])
+def test_the_runtime_knows_the_usual_terminals(unpacked, terminal):
+    home = unpacked / "usr/lib/allocscope"
+    code = "import curses; curses.setupterm(); print(curses.tigetnum('colors'))"
+    environment = {"TERM": terminal, "TERMINFO": str(home / "share/terminfo")}
+    assert int(run(home / "bin/python3", "-IB", "-c", code, env=environment)) >= 8
+
+
 def test_the_unit_is_valid_and_confined(unpacked):
     analyze, unit = programs.system("systemd-analyze"), unpacked / "usr/lib/systemd/system/allocscope.service"
     run(analyze, "security", "--offline=true", "--threshold=25", unit)
