@@ -19,7 +19,7 @@ from allocscope.nomad.allocation import (
     WireStub,
     parent_by_id,
 )
-from allocscope.nomad.api import Client, NotFound, segment
+from allocscope.nomad.api import ApiError, Client, NotFound, Throttled, Unreachable, segment
 
 Allocs = Literal["terminal", "live", "system"]
 JobKey = tuple[str, str]
@@ -48,6 +48,11 @@ class Evaluation(Struct, gc=False):
     CreateIndex: int = 0
     ModifyIndex: int = 0
     CreateTime: int = 0
+
+    def __post_init__(self) -> None:
+        # Thousands of rows would each hold their own copy.
+        for name in ("JobID", "Namespace", "Type", "TriggeredBy", "NodeID", "Status"):
+            setattr(self, name, sys.intern(getattr(self, name)))
 
 
 class _JobState(Struct, gc=False):
@@ -140,8 +145,14 @@ class EvaluationLog:
         """Asks the servers about a few of the jobs that are waiting for that."""
         for _ in range(min(JOBS_PER_ROUND, len(self._waiting))):
             name, evaluations = self._waiting[0]
-            if revivals := _revivals(client, evaluations):
-                found.revivals[evaluations[0].Namespace, name] += revivals
+            try:
+                if revivals := _revivals(client, evaluations):
+                    found.revivals[evaluations[0].Namespace, name] += revivals
+            except (Unreachable, Throttled):
+                raise
+            except ApiError:
+                # One job, such as one whose id ends like another route, must not hold up the rest for ever.
+                found.dropped["job_revivals"] += len(evaluations)
             self._waiting.popleft()
 
     def _is_new(self, row: Evaluation) -> bool:

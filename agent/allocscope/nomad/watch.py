@@ -81,7 +81,7 @@ class NodeWatch:
         self._clients: list[Client] = []
         self._digester = Digester(shared.meta_keys, msgspec.json)
         self._node_index = self._list_index = 0
-        self._due = 0.0
+        self._due = self._changed_at = 0.0
         self._spacing = AFTER_UPDATE_SECONDS
         self._failures: dict[str, int] = {}
         self._checked: dict[str, tuple[float, bool]] = {}
@@ -135,9 +135,9 @@ class NodeWatch:
         if self._stopped:
             raise _Stopped
         failures = self._failures[activity] = self._failures.get(activity, 0) + 1
-        refused = isinstance(error, MissingCapability | Forbidden | Throttled)
+        refused = isinstance(error, MissingCapability | Forbidden | Throttled | TimedOut)
         # An agent that is starting or restarting fails once or twice.
-        if refused or isinstance(error, TimedOut) or failures > 2:
+        if refused or failures > 2:
             self.failing.add(activity)
             topic = error.capability.split()[0] if isinstance(error, MissingCapability) else "api"
             expected = isinstance(error, UserError)
@@ -147,7 +147,8 @@ class NodeWatch:
                 f"{error if expected else 'following the Nomad API failed'}; missing: {lost} and evaluations",
                 traceback=not expected,
             )
-        first, longest = (20, 240) if refused else (1, 60)
+        # Only the question about the node is cheap for the servers.
+        first, longest = 20 if refused else 1, 60 if activity == "node" and not refused else 240
         pause = min(first * 2 ** min(failures - 1, 10), longest)
         return _jitter(max(pause, min(error.retry_after, 600)) if isinstance(error, Throttled) else pause)
 
@@ -168,11 +169,13 @@ class NodeWatch:
         self._node_index = max(self._node_index, 1)
         self._worked("node")
         if not before:
+            # The API is back, or here for the first time.
+            self._due = 0
             with self._wake:
                 self._wake.notify_all()
         waited = time.monotonic() - began
         changed = self._node_index != before
-        if waited > ROUND_SECONDS:
+        if time.monotonic() - self._changed_at > POLL_SECONDS:
             self._spacing = AFTER_UPDATE_SECONDS
         log = self._log()
         if changed:
@@ -181,6 +184,7 @@ class NodeWatch:
                 _jitter(self._spacing) + random.uniform(0, min(AFTER_UPDATE_RATIO * log.query_seconds, 120))
             )
             self._spacing = min(2 * self._spacing, POLL_SECONDS) if before else self._spacing
+            self._changed_at = time.monotonic()
         else:
             # Something on the way may not block.
             self._sleep(min(wait, POLL_SECONDS) - waited)

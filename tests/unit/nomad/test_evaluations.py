@@ -120,6 +120,14 @@ def test_failure_part_way_loses_and_doubles_nothing(nomad, look):
     assert look().evaluations.total() == 1
 
 
+def test_job_that_cannot_be_asked_about_holds_up_no_other(nomad, look):
+    nomad.add(finished(1, "a"), finished(2, "odd/dispatch"), finished(3, "z"))
+    nomad.refuse = lambda request: request.path == "/v1/job/odd/dispatch" and 405
+    nomad.update_node()
+    found = look()
+    assert (found.revivals.total(), found.dropped) == (2, {"job_revivals": 1})
+
+
 def test_counting_goes_on_after_the_servers_are_restored(nomad, look):
     nomad.add(finished(1, "done"))
     nomad.update_node()
