@@ -22,6 +22,7 @@ SERVICE, SIGNALS = "tests/vm/inside/test_service.py", "tests/vm/inside/test_sign
 
 # Live tests that can mean nothing in the guest, and why.
 NOT_IN_GUEST = {
+    "tests/live/test_dashboards.py": "tests PromQL on loads that need a CPU at full speed",
     "tests/live/test_explain.py": "needs BCC; test_explain_probe.py covers the kernel's side",
 }
 
@@ -44,22 +45,26 @@ def build_packages(exchange):
     shutil.copy(Path(__file__).with_name("package.sh"), exchange)
 
 
-def site(kernel, name, *options):
-    return Pass(
-        f"{kernel}-docker-{name}",
-        kernel,
-        ["env", f"ALLOCSCOPE_GUEST_SITE={name}", *PYTEST, SIGNALS, *options],
-    )
+def site(kernel, name, *agents):
+    command = [
+        "env",
+        f"ALLOCSCOPE_GUEST_SITE={name}",
+        *PYTEST,
+        SIGNALS,
+        "-k",
+        " or ".join(f"[{each}" for each in agents),
+    ]
+    return Pass(f"{kernel}-docker-{name}", kernel, command)
 
 
 LIVE = [*PYTEST, "tests/live", "-m", "not slow", *(f"--deselect={test}" for test in NOT_IN_GUEST)]
-SMOKE = Pass("smoke", "6.1", [*PYTEST, SERVICE, SIGNALS, "-m", "not slow", "-k", "not late-"])
+SMOKE = Pass("smoke", "6.1", [*PYTEST, SERVICE, SIGNALS, "-m", "not slow", "-k", "test_service or [first"])
 # The longest come first, so that the cores finish together.
 FULL = [
     *(Pass(f"{kernel}-live", kernel, LIVE) for kernel in image.KERNELS),
-    *(site(kernel, "systemd") for kernel in image.KERNELS),
-    *(site(kernel, "cgroupfs", "-k", "not tracepoint") for kernel in image.KERNELS),
-    site("6.1", "old-nomad", "-k", "not tracepoint"),
+    *(site(kernel, "systemd", "first", "late", "tracepoint") for kernel in image.KERNELS),
+    *(site(kernel, "cgroupfs", "first", "restarted") for kernel in image.KERNELS),
+    site("6.1", "old-nomad", "first", "late"),
     *(Pass(f"{kernel}-service", kernel, [*PYTEST, SERVICE]) for kernel in image.KERNELS),
     Pass("6.1-package", "6.1", ["sh", "/mnt/package.sh"], bare=True, prepare=build_packages),
 ]

@@ -30,7 +30,7 @@ class Docker:
     """Starts at once. `settings` go into daemon.json."""
 
     def __init__(self, machine, cgroup_driver, **settings):
-        settings["exec-opts"] = [f"native.cgroupdriver={cgroup_driver}"]
+        settings |= {"exec-opts": [f"native.cgroupdriver={cgroup_driver}"], "live-restore": True}
         Path("/etc/docker/daemon.json").write_text(json.dumps(settings))
         sh("systemctl", "start", "docker")
         machine.on_close(self._stop)

@@ -39,7 +39,7 @@ class Site:
             self.cluster.submit(job)
         self.workers = {kind: Worker(self.cluster, job) for kind, job in submitted.items()}
         self.unseen = {kind: workload.expected(0, 0) for kind in self.workers}
-        self.restarted = False
+        self.agent_is_late = False
         container = self.workers["docker-host"].container
         expected = container_cgroup.format(id=sh("docker", "inspect", "--format={{.Id}}", container))
         assert cgroup_of(self.docker.pid(container)) == Path("/sys/fs/cgroup", expected)
@@ -48,7 +48,7 @@ class Site:
         self.agent.env = env
         self.agent.restart()
         self.unseen = {kind: worker.truth() for kind, worker in self.workers.items()}
-        self.restarted = True
+        self.agent_is_late = True
 
     def assert_exact(self, kind):
         """The worker is charged all that it did since allocscope started, and nothing else."""
@@ -72,13 +72,20 @@ def started_site(machine):
     return Site(machine, *SITES[os.environ.get("ALLOCSCOPE_GUEST_SITE", "systemd")])
 
 
-@pytest.fixture(scope="module", params=["first", "late-auto", "late-tracepoint"])
+@pytest.fixture(scope="module", params=["first", "late", "tracepoint", "restarted"])
 def site(started_site, request):
-    """The site, seen by an allocscope that started before it, or after it with these hooks."""
+    """The site, as one allocscope after another sees it.
+
+    The `first` started before the site, and a `late` one after it. `tracepoint` is late and kept from fentry.
+    `restarted` finds containers and helpers that are older than dockerd, containerd and Nomad.
+    """
     site = started_site
+    hook = "tracepoint" if request.param == "tracepoint" else "fentry"
+    if request.param == "restarted":
+        sh("systemctl", "restart", "containerd", "docker")
+        site.cluster.client.restart()
     if request.param != "first":
-        site.restart_agent(ALLOCSCOPE_HOOKS=request.param.removeprefix("late-"))
-    hook = "tracepoint" if request.param == "late-tracepoint" else "fentry"
+        site.restart_agent(ALLOCSCOPE_HOOKS="auto" if hook == "fentry" else hook)
     site.agent.expect(dict.fromkeys(PROBES, 1), "probe_up", "probe")
     site.agent.expect({"fsync": 1, "procscan": 1}, "probe_up", "probe", hook=hook)
     return site
@@ -134,7 +141,7 @@ def test_container_and_its_loggers_are_named(site, kind):
         assert scrape.pids(**worker.owner) == {pid}
         assert scrape.by("alloc_info", "nomad_job", alloc_id=worker.alloc_id) == {kind: 1}
         assert scrape.sum("task_memory_reserved_bytes", **task) == 128 * 2**20
-        assert scrape.sum("task_starts_total", **task) == (0 if site.restarted else 1)
+        assert scrape.sum("task_starts_total", **task) == (0 if site.agent_is_late else 1)
         for role in ("logmon", "docker_logger"):
             [helper] = truth.helper_pids(site.cluster.lab, role, worker.alloc_id)
             assert scrape.pids(role=role, **task) == {helper}
@@ -152,7 +159,7 @@ def test_docker_exec_belongs_to_the_task(site):
     sh("docker", "exec", worker.container, "/bin/busybox", "sh", "-c", workload.ROUND)
     assert worker.rounds() == rounds + 1
     scrape = site.assert_exact("docker-cni")
-    assert scrape.sum("task_starts_total", **worker.owner) == (0 if site.restarted else 1)
+    assert scrape.sum("task_starts_total", **worker.owner) == (0 if site.agent_is_late else 1)
 
 
 def test_daemons_shims_and_pause_containers_are_runtime(site):
@@ -238,7 +245,7 @@ def test_state_db_is_followed(site):
         return [commits - seen] if truth.commits(site.cluster.state_db) == commits else None
 
     [before] = wait_for(unseen_commits)
-    assert site.restarted or before == 0
+    assert site.agent_is_late or before == 0
     syncs = site.agent.scrape().sum("fsyncs_total", role="agent", file="state.db")
     site.cluster.run(workload.job(f"commits-{site.agent.pid}", "raw_exec", "true", "batch"))
     wait_for(lambda: unseen_commits() == [before], "every commit to be counted", timeout=3)
