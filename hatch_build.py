@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,22 @@ def compiler() -> list[str]:
     return [sys.executable, "-m", "ziglang", "clang", "--target=bpfel"]
 
 
-def compile_probe(source: Path, architecture: str) -> None:
-    target = OBJECTS / architecture / f"{source.stem}.o"
+def compile_probe(source: Path, architecture: str, casts: bool) -> None:
+    target = OBJECTS / architecture / ("casts" if casts else "plain") / f"{source.stem}.o"
     target.parent.mkdir(parents=True, exist_ok=True)
     unfinished = target.with_suffix(".tmp")
     # -mcpu=v3 gives the atomic instructions; -g gives the BTF that CO-RE needs.
     flags = ["-mcpu=v3", "-O2", "-g", "-fdebug-compilation-dir=.", "-fno-stack-protector", "-nostdinc"]
     warnings = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
-    command = [*compiler(), *flags, *warnings, f"-DTARGET_{architecture}", "-c", source.name]
+    command = [
+        *compiler(),
+        *flags,
+        *warnings,
+        f"-DTARGET_{architecture}",
+        f"-DCASTS={casts:d}",
+        "-c",
+        source.name,
+    ]
     subprocess.run([*command, "-o", str(unfinished)], cwd=source.parent, check=True)
     unfinished.replace(target)
 
@@ -35,7 +44,7 @@ def compile_probe(source: Path, architecture: str) -> None:
 def compile_probes(names: list[str]) -> None:
     sources = [ROOT / f"bpf/{name}.bpf.c" for name in names] or sorted(ROOT.glob("bpf/*.bpf.c"))
     with ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(compile_probe, source, name) for source in sources for name in ARCHITECTURES]
+        jobs = [pool.submit(compile_probe, *each) for each in product(sources, ARCHITECTURES, (False, True))]
     for job in jobs:
         job.result()
 

@@ -68,7 +68,6 @@ HELPER(3, long, bpf_map_delete_elem, void *map, const void *key);
 HELPER(5, u64, bpf_ktime_get_ns, void);
 HELPER(12, long, bpf_tail_call, void *context, void *programs, u32 index);
 HELPER(26, long, bpf_skb_load_bytes, const void *packet, u32 offset, void *to, u32 size);
-HELPER(95, void *, bpf_sk_fullsock, void *socket);
 HELPER(107, void *, bpf_sk_storage_get, void *map, void *socket, void *initial, u64 flags);
 HELPER(112, long, bpf_probe_read_user, void *to, u32 size, const void *from);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);
@@ -92,6 +91,20 @@ HELPER(162, struct socket *, bpf_sock_from_file, struct file *file);
 		bpf_probe_read_kernel(&value_, sizeof(value_), &(member)); \
 		value_; \
 	})
+
+/*
+ * From Linux 6.2 a pointer can be given its type, and LOAD is then one instruction where READ is a call.
+ * Every probe is compiled both ways, and the loader takes the quicker one where the kernel accepts it.
+ */
+#if CASTS
+extern void *bpf_rdonly_cast(const void *pointer, u32 type_id) __attribute__((section(".ksyms")));
+#define TYPED(type, pointer) ((type *)bpf_rdonly_cast(pointer, __builtin_btf_type_id(*(type *)0, 1)))
+#define LOAD(member) (member)
+#else
+#define TYPED(type, pointer) ((type *)(pointer))
+#define LOAD(member) READ(member)
+#endif
+#define CONTAINER_OF(pointer, type, member) TYPED(type, (void *)(pointer) - FIELD_OFFSET(type, member))
 
 /* Whether `text`, which must be aligned to 8 bytes, starts with the first `size` bytes of a literal. */
 #define MATCHES(text, literal, size) \

@@ -93,19 +93,18 @@ INLINE u32 advance(u32 *mark, struct segment *segment)
 	return 0;
 }
 
-VERIFIED_ALONE int book_held_bytes(struct connection *connection)
+INLINE void book_held_bytes(struct connection *connection)
 {
-	u64 bytes = connection ? __sync_lock_test_and_set(&connection->held_bytes, 0) : 0;
+	u64 bytes = __sync_lock_test_and_set(&connection->held_bytes, 0);
 
 	if (bytes)
 		add(row_of(connection->charged, connection->request & ROUTE_MASK), REQUEST_BYTES, bytes);
-	return 0;
 }
 
 /* Counts the request in flight, unless the answer and the close race and the other one has. */
-VERIFIED_ALONE int finish_request(struct connection *connection, u32 code, u32 response_bytes)
+INLINE bool finish_request(struct connection *connection, u32 code, u32 response_bytes)
 {
-	if (!connection || __sync_lock_test_and_set(&connection->phase, IDLE) < REQUEST_BODY)
+	if (__sync_lock_test_and_set(&connection->phase, IDLE) < REQUEST_BODY)
 		return false;
 	if (connection->held_bytes)
 		book_held_bytes(connection);
@@ -190,8 +189,7 @@ INLINE struct connection *connection_of(struct __sk_buff *packet, struct segment
 		return NULL;
 	if (!segment->size && !(segment->flags & TCP_SYN))
 		return NULL;
-	socket = bpf_sk_fullsock(socket);
-	return socket ? storage_of(socket) : NULL;
+	return storage_of(socket);
 }
 
 SEC("cgroup_skb/egress")

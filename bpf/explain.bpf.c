@@ -133,7 +133,7 @@ INLINE void record_sync(void *context, struct pt_regs *registers)
 	bool by_agent = ROLE_OF(identity_of(bpf_get_current_task_btf())) == AGENT;
 	struct word name = {};
 
-	read_name(name.text, sizeof(name), READ(file_argument(registers)->f_path.dentry));
+	read_name(name.text, sizeof(name), LOAD(file_argument(registers)->f_path.dentry));
 	record(context, by_agent && EQUALS(name.text, "state.db") ? STATE_DB_SYNC : SYNC);
 }
 

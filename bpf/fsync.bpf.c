@@ -38,17 +38,17 @@ TASK_STORAGE(syncs, struct sync);
 /* A file is one of Nomad's databases if an agent has it open under that name, with bbolt's lock on it. */
 INLINE struct database *database_of(struct file *file, u32 identity)
 {
-	struct inode *inode = READ(file->f_inode);
+	struct inode *inode = LOAD(file->f_inode);
 
-	if (!READ(inode->i_flctx) || ROLE_OF(identity) == CONSUL)
+	if (!LOAD(inode->i_flctx) || ROLE_OF(identity) == CONSUL)
 		return NULL;
-	struct file_key key = { READ(inode->i_ino), READ(READ(inode->i_sb)->s_dev), READ(inode->i_generation) };
+	struct file_key key = { LOAD(inode->i_ino), LOAD(LOAD(inode->i_sb)->s_dev), LOAD(inode->i_generation) };
 	struct database *database = bpf_map_lookup_elem(&databases, &key);
 	if (ROLE_OF(identity) != AGENT || (database && database->holder == identity))
 		return database;
 
 	struct word name = {};
-	read_name(name.text, sizeof(name), READ(file->f_path.dentry));
+	read_name(name.text, sizeof(name), LOAD(file->f_path.dentry));
 	struct database found = {
 		.holder = identity,
 		.kind = EQUALS(name.text, "state.db") ? STATE_DB : EQUALS(name.text, "raft.db") ? RAFT_DB : OTHER_FILE,

@@ -32,6 +32,7 @@ struct inode {
 	u32 i_generation;
 };
 struct qstr {
+	u32 len;
 	const unsigned char *name;
 };
 struct dentry {
@@ -47,6 +48,9 @@ struct file {
 	struct path f_path;
 	struct inode *f_inode;
 	s64 f_pos;
+};
+struct kiocb {
+	struct file *ki_filp;
 };
 struct fdtable {
 	u32 max_fds;
@@ -179,15 +183,17 @@ enum cgroup_subsys_id { memory_cgrp_id };
 enum { PIDTYPE_PID, PIDTYPE_TGID, PIDTYPE_PGID };
 enum { PF_KTHREAD = 0x200000 };
 
-/* The file behind one of the current task's descriptors, to be read with READ; or NULL. */
+/* The file behind one of the current task's descriptors, to be read with LOAD. All its members are 0 if there is none. */
 INLINE struct file *file_of(struct task_struct *task, u32 descriptor)
 {
 	struct fdtable *table = task->files->fdt;
+	/* Any structure that holds a pointer to a file serves as the type of a slot in the table. */
+	struct file **slot = descriptor < table->max_fds ? &table->fd[descriptor] : NULL;
 
-	return descriptor < table->max_fds ? READ(table->fd[descriptor]) : NULL;
+	return LOAD(CONTAINER_OF(slot, struct kiocb, ki_filp)->ki_filp);
 }
 
 INLINE long read_name(char *to, u32 size, struct dentry *entry)
 {
-	return bpf_probe_read_kernel_str(to, size, READ(entry->d_name.name));
+	return bpf_probe_read_kernel_str(to, size, LOAD(entry->d_name.name));
 }

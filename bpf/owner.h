@@ -74,8 +74,11 @@ INLINE u32 intern(void *table, const void *name, enum role role, enum tally lost
 
 INLINE void read_command(struct word *command, struct task_struct *task)
 {
-	*command = (struct word){};
-	bpf_probe_read_kernel_str(command, sizeof(*command), task->group_leader->comm);
+	const volatile u64 *words = (void *)task->group_leader->comm;
+
+	/* The kernel pads the name with zeros; where an old one does not, two ids get the same name. */
+	((u64 *)command)[0] = words[0];
+	((u64 *)command)[1] = words[1];
 }
 
 /* The owner that a task inherited or was given; 0 for a host process. */

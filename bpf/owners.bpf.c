@@ -191,13 +191,18 @@ int classify(u64 *context)
 INLINE void name_logger(struct pt_regs *registers, long descriptor)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	u32 owner = descriptor < 0 ? 0 : identity_of(task);
 
+	if (descriptor < 0)
+		return;
+	/* Where loads are cheap, this spares nearly every open the lookup below. */
+	if (CASTS && file_of(task, descriptor)->f_path.dentry->d_parent->d_name.len != sizeof("logs") - 1)
+		return;
+	u32 owner = identity_of(task);
 	if (ROLE_OF(owner) != LOGMON && ROLE_OF(owner) != DOCKER_LOGGER)
 		return;
-	struct dentry *entry = READ(file_of(task, descriptor)->f_path.dentry);
+	struct dentry *entry = LOAD(file_of(task, descriptor)->f_path.dentry);
 	struct word directory = {};
-	read_name(directory.text, sizeof(directory), READ(entry->d_parent));
+	read_name(directory.text, sizeof(directory), LOAD(entry->d_parent));
 	if (!EQUALS(directory.text, "logs"))
 		return;
 	struct birth *birth = begin_birth(task, OPENED_LOG, owner, 0);
@@ -212,10 +217,10 @@ INLINE void name_logger(struct pt_regs *registers, long descriptor)
 		if (name_size > NAME_SIZE)
 			return;
 		size += name_size;
-		entry = READ(entry->d_parent);
+		entry = LOAD(entry->d_parent);
 	}
 	/* `entry` is now the alloc_dir, whose owner Nomad's helpers run as. */
-	if (READ(READ(entry->d_inode)->i_uid.val) == birth->uid)
+	if (LOAD(LOAD(entry->d_inode)->i_uid.val) == birth->uid)
 		announce(birth, size);
 }
 ON_SHARED_EXIT(openat, name_logger)

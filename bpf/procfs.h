@@ -7,12 +7,12 @@
 
 INLINE bool is_on_procfs(struct dentry *entry)
 {
-	return READ(READ(entry->d_sb)->s_magic) == PROC_SUPER_MAGIC;
+	return LOAD(LOAD(entry->d_sb)->s_magic) == PROC_SUPER_MAGIC;
 }
 
 /* Whether reading entries from `file` now begins a listing of the root of a procfs. */
 INLINE bool starts_scan(struct file *file)
 {
-	return READ(READ(file->f_inode)->i_ino) == PROC_ROOT_INO && !READ(file->f_pos) &&
-	       is_on_procfs(READ(file->f_path.dentry));
+	return LOAD(LOAD(file->f_inode)->i_ino) == PROC_ROOT_INO && !LOAD(file->f_pos) &&
+	       is_on_procfs(LOAD(file->f_path.dentry));
 }

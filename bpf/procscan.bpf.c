@@ -23,21 +23,20 @@ ON_ENTER(getdents64, count_scan)
 /* The thread whose directory in the root of procfs holds `entry`, or NULL. */
 INLINE struct pid *subject_of(struct dentry *entry)
 {
-	struct dentry *directory = READ(entry->d_parent), *above = READ(directory->d_parent);
+	struct dentry *directory = LOAD(entry->d_parent), *above = LOAD(directory->d_parent);
 
 	if (above == directory)
 		return NULL;
 #pragma unroll
 	for (int depth = 0; depth < MAX_DEPTH; depth++) {
-		struct dentry *next = READ(above->d_parent);
+		struct dentry *next = LOAD(above->d_parent);
 
 		if (next == above)
 			break;
 		directory = above;
 		above = next;
 	}
-	struct proc_inode *node = (void *)READ(directory->d_inode) - FIELD_OFFSET(struct proc_inode, vfs_inode);
-	return READ(node->pid);
+	return LOAD(CONTAINER_OF(LOAD(directory->d_inode), struct proc_inode, vfs_inode)->pid);
 }
 
 INLINE void count_open(struct pt_regs *registers, long descriptor)
@@ -45,13 +44,12 @@ INLINE void count_open(struct pt_regs *registers, long descriptor)
 	if (descriptor < 0)
 		return;
 	struct task_struct *task = bpf_get_current_task_btf();
-	struct dentry *entry = READ(file_of(task, descriptor)->f_path.dentry);
+	struct dentry *entry = LOAD(file_of(task, descriptor)->f_path.dentry);
 	struct pid *subject = is_on_procfs(entry) ? subject_of(entry) : NULL;
 	if (!subject)
 		return;
-	struct task_struct *thread =
-		(void *)READ(subject->tasks[PIDTYPE_PID].first) - FIELD_OFFSET(struct task_struct, pid_links);
-	if (READ(thread->tgid) != task->tgid)
+	struct task_struct *thread = CONTAINER_OF(LOAD(subject->tasks[PIDTYPE_PID].first), struct task_struct, pid_links);
+	if (LOAD(thread->tgid) != task->tgid)
 		add(row_of(owner_of(task), 0), OPENS, 1);
 }
 ON_EXIT(open, count_open)

@@ -71,15 +71,20 @@ VERIFIED_ALONE int scan_chunk(struct __sk_buff *packet, struct scanner *scanner,
 	return scanner->state = state;
 }
 
-/* Returns whether it gave up before the end of a very long packet. */
-VERIFIED_ALONE int scan(struct __sk_buff *packet, struct scanner *scanner, u32 offset, u32 size)
+VERIFIED_ALONE int scan_rest(struct __sk_buff *packet, struct scanner *scanner, u32 offset, u32 size)
 {
 #pragma nounroll
-	for (u32 done = 0; done < MAX_SCAN; done += CHUNK_SIZE)
+	for (u32 done = CHUNK_SIZE; done < MAX_SCAN; done += CHUNK_SIZE)
 		if (done >= size || scan_chunk(packet, scanner, offset + done, size - done) == FINISHED)
 			return false;
 	if (!scanner || size <= MAX_SCAN)
 		return false;
 	scanner->state = FINISHED;
 	return true;
+}
+
+/* Returns whether it gave up before the end of a very long packet. Most lines end in their first chunk. */
+INLINE bool scan(struct __sk_buff *packet, struct scanner *scanner, u32 offset, u32 size)
+{
+	return scan_chunk(packet, scanner, offset, size) != FINISHED && scan_rest(packet, scanner, offset, size);
 }

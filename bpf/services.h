@@ -26,13 +26,18 @@ struct captures {
 INLINE void resolve(struct captures *ids)
 {
 	bool has_alloc = ids->alloc_size == sizeof(ids->alloc), has_check = ids->check_size == sizeof(ids->check);
+	/* Linux 6.1 takes a map's key and value from the stack, but not through a function's argument. */
+	struct alloc_id alloc = ids->alloc;
+	struct check_id check = ids->check;
 
 	if (has_alloc) {
-		ids->served = intern(&served_allocs, &ids->alloc, AGENT, LOST_SERVICES);
-		if (ids->served && has_check && bpf_map_update_elem(&checks, &ids->check, &ids->served, UPDATE_ANY))
+		u32 served = intern(&served_allocs, &alloc, AGENT, LOST_SERVICES);
+
+		ids->served = served;
+		if (served && has_check && bpf_map_update_elem(&checks, &check, &served, UPDATE_ANY))
 			tally(LOST_SERVICES);
 	} else {
-		u32 *served = bpf_map_lookup_elem(&checks, &ids->check);
+		u32 *served = bpf_map_lookup_elem(&checks, &check);
 
 		ids->served = served ? *served : 0;
 	}

@@ -74,9 +74,10 @@ class Map:
 class BpfObject:
     """One compiled file of bpf/. Configure it, load it, then attach its programs by name."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, casts: bool = False) -> None:
+        """See TYPED in bpf/abi.h for `casts`."""
         self.name = name
-        path = OBJECTS / f"{name}.bpf.o"
+        path = OBJECTS / ("casts" if casts else "plain") / f"{name}.bpf.o"
         if not path.exists():
             raise UserError(
                 f"this install has no {name} probe for {OBJECTS.name}; install allocscope's wheel"

@@ -13,6 +13,7 @@ RING_CALLBACK = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "libbpf_set_print": (c_void_p, c_void_p),
+    "libbpf_find_vmlinux_btf_id": (c_int, c_char_p, c_int),
     "bpf_object__open_file": (c_void_p, c_char_p, c_void_p),
     "bpf_object__load": (c_int, c_void_p),
     "bpf_object__close": (None, c_void_p),

@@ -5,15 +5,17 @@ import logging
 import re
 import struct
 from collections.abc import Callable
+from itertools import product
 from typing import Literal
 
 from allocscope.kernel import syscalls
 from allocscope.kernel.bpf import BpfObject, Map
-from allocscope.kernel.libbpf import BpfError
+from allocscope.kernel.libbpf import BpfError, libbpf
 
 log = logging.getLogger(__name__)
 
 Hook = Literal["fentry", "tracepoint"]
+_TRACE_FENTRY = 24
 _SHARED_MAPS = ("identities", "host_names", "tallies", "census", "on_enter", "on_exit")
 # How bpf/syscall.h names the programs of one handler.
 _HANDLER = re.compile(r"(?P<attachment>[ft])(?P<side>in|out)(?P<bits>32|64)?_(?P<call>\w+)")
@@ -23,10 +25,15 @@ def _handlers(probe: BpfObject) -> list[re.Match[str]]:
     return [match for name in probe.programs if (match := _HANDLER.fullmatch(name))]
 
 
+def _configure_dispatcher(probe: BpfObject) -> None:
+    probe.set_constants("settings", syscalls.watched_numbers())
+
+
 class Loader:
     def __init__(self, hook: Hook | None = None) -> None:
         """With no `hook`, fentry is tried first."""
         self._candidates: list[Hook] = [hook] if hook else ["fentry", "tracepoint"]
+        self._casts = libbpf().libbpf_find_vmlinux_btf_id(b"bpf_rdonly_cast", _TRACE_FENTRY) > 0
         self._shared: dict[str, Map] = {}
         self._dispatcher: BpfObject | None = None
         self._dispatched: set[str] = set()
@@ -36,14 +43,20 @@ class Loader:
 
     def load(self, name: str, configure: Callable[[BpfObject], None] = lambda _: None) -> BpfObject:
         """Load bpf/<name>.bpf.c and attach its system-call handlers. The caller attaches the rest."""
-        for hook in self._candidates[:-1]:
+        *preferred, last = product(self._candidates, (True, False) if self._casts else (False,))
+        for hook, casts in preferred:
             try:
-                return self._load(name, configure, hook)
+                probe = self._load(name, configure, hook, casts)
+                break
             except BpfError as error:
-                log.debug("%s, so trying tracepoints", error)
-                if not self.objects:
-                    self._candidates.remove(hook)
-        return self._load(name, configure, self._candidates[-1])
+                log.debug("%s (hook %s, casts %s)", error, hook, casts)
+        else:
+            hook, casts = last
+            probe = self._load(name, configure, hook, casts)
+        # What the kernel refused the first probe, it will refuse the others.
+        if self.objects[0] is probe:
+            self._candidates, self._casts = self._candidates[self._candidates.index(hook) :], casts
+        return probe
 
     def unload(self, probe: BpfObject) -> None:
         for (table, slot), holder in list(self._slots.items()):
@@ -59,8 +72,8 @@ class Loader:
         while self.objects:
             self.unload(self.objects[-1])
 
-    def _load(self, name: str, configure: Callable[[BpfObject], None], hook: Hook) -> BpfObject:
-        probe = BpfObject(name)
+    def _load(self, name: str, configure: Callable[[BpfObject], None], hook: Hook, casts: bool) -> BpfObject:
+        probe = BpfObject(name, casts=casts)
         self.objects.append(probe)
         try:
             configure(probe)
@@ -113,6 +126,8 @@ class Loader:
                 raise BpfError(f"hook {handler['call']}", errno.EINVAL)
             self._slots[table.name, slot] = probe
         if side not in self._dispatched:
-            self._dispatcher = self._dispatcher or self._load("dispatch", lambda _: None, "tracepoint")
+            self._dispatcher = self._dispatcher or self._load(
+                "dispatch", _configure_dispatcher, "tracepoint", False
+            )
             self._dispatcher.attach(f"dispatch_{side}")
             self._dispatched.add(side)

@@ -43,3 +43,9 @@ def entries(call: str) -> dict[int, Entry]:
     if native:
         found[64] = Entry(native[0], f"__{'x64' if x86 else 'arm64'}_{native[1]}")
     return found
+
+
+def watched_numbers() -> bytes:
+    """A flag for each number."""
+    numbers = {entry.slot % SLOTS_FOR_32_BIT for call in _X86_64 for entry in entries(call).values()}
+    return bytes(number in numbers for number in range(SLOTS_FOR_32_BIT))
