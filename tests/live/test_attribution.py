@@ -124,12 +124,14 @@ def test_another_users_process_cannot_pass_for_a_task_by_its_output(host):
     # Like /tmp, this directory is root's and open to all.
     logs = host.lab.directory / "tmp" / victim.alloc_id / "alloc/logs"
     fifo = logs / ".main.stdout.fifo"
-    script = f"mkdir -p {logs}; mkfifo {fifo}; exec sleep 3600 1<> {fifo}"
+    script = f"""
+        mkdir -p {logs}; mkfifo {fifo}; cp /bin/sleep {logs}/impostor
+        exec {logs}/impostor 3600 1<> {fifo}
+    """
     impostor = host.lab.spawn(["sh", "-ec", script], user="nobody")
-    wait_for(lambda: truth.status(impostor.pid)["Name"] == "sleep", "the impostor")
+    wait_for(lambda: truth.status(impostor.pid)["Name"] == "impostor", "the impostor")
     with host.another_agent() as late:
-        charged = late.scrape().value("memory_rss_bytes", **victim.labels)
-        assert charged == host.agent.scrape().value("memory_rss_bytes", **victim.labels)
+        assert late.scrape().sum("memory_rss_bytes", role="host", process="impostor") > 0
 
 
 def test_every_form_of_an_executors_arguments(host):

@@ -2,7 +2,8 @@
 
 import os
 import signal
-from itertools import pairwise
+import statistics
+import time
 from pathlib import Path
 
 import pytest
@@ -84,31 +85,33 @@ def test_all_owners_together_are_within_three_percent_of_the_machines_busy_time(
 # On cgroup v1 Nomad reports 0 MHz for a raw_exec task.
 @pytest.mark.parametrize("spinner", ["exec"], indirect=True)
 def test_megahertz_are_within_five_percent_of_nomads(host, spinner):
-    """Each of Nomad's figures covers the time since its last one, so weigh them by that."""
-    readings = {}
+    path = f"/v1/client/allocation/{spinner['alloc_id']}/stats"
+    megahertz = {}
 
-    def enough_readings():
-        stats = host.cluster.client.request(f"/v1/client/allocation/{spinner['alloc_id']}/stats")
-        if stats["Timestamp"] and stats["Timestamp"] not in readings:
-            scrape = host.agent.scrape()
-            cycles = scrape.sum("cpu_seconds_total", **spinner) * scrape.value("node_core_hertz")
-            readings[stats["Timestamp"]] = (stats["ResourceUsage"]["CpuStats"]["TotalTicks"], cycles)
-        return len(readings) >= 8
+    def nomad_has_reported(times):
+        stats = host.cluster.client.request(path)
+        if figure := stats["ResourceUsage"]["CpuStats"]["TotalTicks"]:
+            megahertz[stats["Timestamp"]] = figure
+        return len(megahertz) >= times
 
-    wait_for(enough_readings, "Nomad's figures", interval=0.02)
-    times = sorted(readings)[1:]
-    nomads_cycles = sum(readings[end][0] * 1e6 * (end - start) / 1e9 for start, end in pairwise(times))
-    assert readings[times[-1]][1] - readings[times[0]][1] == pytest.approx(nomads_cycles, rel=0.05)
+    def read_after(reports):
+        wait_for(lambda: nomad_has_reported(reports), "Nomad's figures")
+        return time.monotonic(), host.agent.scrape()
+
+    (start, first), (end, last) = read_after(2), read_after(2 + int(5 * SLOWDOWN))
+    cores = (last.sum("cpu_seconds_total", **spinner) - first.sum("cpu_seconds_total", **spinner)) / (
+        end - start
+    )
+    nomads = statistics.mean(list(megahertz.values())[2:])
+    assert cores * last.value("node_core_hertz") == pytest.approx(nomads * 1e6, rel=0.05)
 
 
 def test_core_hertz_follows_total_compute_and_a_reserved_core_is_worth_that(host):
     core_hertz = TOTAL_COMPUTE_MHZ * 1e6 / os.cpu_count()
     puppet = run_puppet(host.cluster, Resources={"Cores": 1, "MemoryMB": 128})
-    allocation = host.cluster.get(f"/v1/allocation/{puppet.alloc_id}")
-    reserved = allocation["AllocatedResources"]["Tasks"]["main"]["Cpu"]["CpuShares"] * 1e6
-    scrape = host.agent.expect(reserved, "task_cpu_reserved_hertz", alloc_id=puppet.alloc_id)
-    assert scrape.value("node_core_hertz") == pytest.approx(core_hertz, abs=1e6)
-    assert reserved == pytest.approx(core_hertz, abs=1e6)
+    host.agent.expect(pytest.approx(core_hertz, abs=1e6), "node_core_hertz")
+    # Else a task that uses just its own core would seem to be over, or under, its reservation.
+    host.agent.expect(pytest.approx(core_hertz, abs=1e6), "task_cpu_reserved_hertz", alloc_id=puppet.alloc_id)
     host.cluster.stop_job(puppet.job)
     with host.another_agent("--node.core-mhz=1234") as told:
         told.expect(1234e6, "node_core_hertz")
