@@ -36,13 +36,14 @@ class Pass(NamedTuple):
     prepare: Callable[[Path], None] = lambda exchange: None
 
 
-def build_packages(exchange):
+def prepare_packages(exchange):
     for release, name in enumerate(("first.deb", "second.deb"), start=1):
         output = exchange / "packages"
         image.run(sys.executable, image.CHECKOUT / "packaging/package.py", f"--release={release}", output)
         next(output.glob("*.deb")).rename(exchange / name)
         shutil.rmtree(output)
     shutil.copy(Path(__file__).with_name("package.sh"), exchange)
+    (exchange / "nomad").symlink_to(programs.nomad(programs.OLDEST_NOMAD))
 
 
 def site(kernel, name, *agents):
@@ -66,7 +67,7 @@ FULL = [
     *(site(kernel, "cgroupfs", "first", "restarted") for kernel in image.KERNELS),
     site("6.1", "old-nomad", "first", "late"),
     *(Pass(f"{kernel}-service", kernel, [*PYTEST, SERVICE]) for kernel in image.KERNELS),
-    Pass("6.1-package", "6.1", ["sh", "/mnt/package.sh"], bare=True, prepare=build_packages),
+    Pass("6.1-package", "6.1", ["sh", "/mnt/package.sh"], bare=True, prepare=prepare_packages),
 ]
 
 
