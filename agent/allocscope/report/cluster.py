@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -45,7 +44,7 @@ class Group:
         for task, amount in by_task.items():
             phase = self.phases.get(task, "main")
             sums[phase] = sums[phase] + amount
-        return sums["sidecar"] + reduce(np.maximum, (sums["prestart"], sums["main"], sums["poststop"]))
+        return np.maximum(sums["sidecar"] + np.maximum(sums["prestart"], sums["main"]), sums["poststop"])
 
 
 class Allocation(NamedTuple):

@@ -236,7 +236,8 @@ def _with_spec(group: Group, spec: _TaskGroup) -> Group:
         resources = task.Resources or _Resources()
         group.tasks[task.Name] = None if resources.Cores else resources.CPU or 0
         if (lifecycle := task.Lifecycle) and lifecycle.Hook in ("prestart", "poststop"):
-            group.phases[task.Name] = "sidecar" if lifecycle.Sidecar else lifecycle.Hook
+            sidecar = lifecycle.Sidecar and lifecycle.Hook == "prestart"
+            group.phases[task.Name] = "sidecar" if sidecar else lifecycle.Hook
     return group
 
 

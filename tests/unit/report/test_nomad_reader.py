@@ -95,6 +95,25 @@ def test_a_job_that_cannot_be_read_keeps_its_row_and_one_that_vanished_does_not(
     assert "job broken" in cluster.errors[0]
 
 
+@pytest.mark.parametrize(
+    ("hook", "sidecar", "expected"),
+    [
+        ("prestart", False, 700),
+        ("prestart", True, 1000),
+        ("poststart", False, 1000),
+        ("poststop", False, 600),
+    ],
+)
+def test_a_groups_reservation_is_its_largest_phase(hook, sidecar, expected):
+    tasks = [
+        {"Name": "main", "Resources": {"CPU": 300}},
+        {"Name": "proxy", "Resources": {"CPU": 100}, "Lifecycle": {"Hook": "prestart", "Sidecar": True}},
+        {"Name": "other", "Resources": {"CPU": 600}, "Lifecycle": {"Hook": hook, "Sidecar": sidecar}},
+    ]
+    cluster = read({"/v1/jobs": [stub("a")], "/v1/job/a": {"TaskGroups": [{"Name": "g", "Tasks": tasks}]}})
+    assert [group.reservation() for group in cluster.groups.values()] == [expected]
+
+
 def test_a_nomad_without_the_namespace_wildcard():
     cluster = read({"/v1/jobs": lambda request: [] if request.form["namespace"] == "*" else [stub("old")]})
     assert list(cluster.groups) == [GroupKey("default", "old", "g")]
