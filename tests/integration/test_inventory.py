@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import time
 from collections import Counter
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 from allocscope.nomad.access import check_access
 from tests.lab import jobs
 from tests.lab.inventory import Driver
-from tests.lab.nomad import Cluster
+from tests.lab.nomad import TOTAL_COMPUTE_MHZ, Cluster
 from tests.lab.support import wait_for
 
 POLICY = (Path(__file__).parents[2] / "systemd/allocscope.policy.hcl").read_text()
@@ -62,6 +63,9 @@ def assert_equals_api(host, cluster):
         for task, resources in each["AllocatedResources"]["Tasks"].items():
             if each["TaskStates"][task]["State"] != "dead":
                 cpu[each["ID"], task] = resources["Cpu"]["CpuShares"] * 1e6
+                # Only without ACLs does the inventory learn from the API what a core is worth.
+                if (cores := resources["Cpu"]["ReservedCores"]) and not cluster.token:
+                    cpu[each["ID"], task] = len(cores) * TOTAL_COMPUTE_MHZ * 1e6 / os.cpu_count()
                 memory[each["ID"], task] = resources["Memory"]["MemoryMB"] << 20
     host.expect(info, "alloc_info", *INFO_LABELS)
     for state, count in states.items():

@@ -61,6 +61,7 @@ class WireJob(Struct, gc=False):
 
 class WireCpu(Struct, gc=False):
     CpuShares: int = 0
+    ReservedCores: list[int] | None = None
 
 
 class WireMemory(Struct, gc=False):
@@ -142,6 +143,7 @@ class Task(NamedTuple):
     name: str
     cpu_mhz: int
     memory_mib: int
+    cores: int = 0
 
 
 class Spec(NamedTuple):
@@ -214,13 +216,16 @@ def parent_by_id(job_id: str) -> str:
 
 def _tasks(wire: WireAllocation, group: WireGroup) -> tuple[Task, ...]:
     if wire.AllocatedResources and (new := wire.AllocatedResources.Tasks):
-        reserved = {name: (each.Cpu.CpuShares, each.Memory.MemoryMB) for name, each in new.items()}
+        reserved = {
+            name: (each.Cpu.CpuShares, each.Memory.MemoryMB, len(each.Cpu.ReservedCores or ()))
+            for name, each in new.items()
+        }
     else:
-        reserved = {name: (each.CPU, each.MemoryMB) for name, each in (wire.TaskResources or {}).items()}
+        reserved = {name: (each.CPU, each.MemoryMB, 0) for name, each in (wire.TaskResources or {}).items()}
     names = [task.Name for task in group.Tasks or ()]
     if reserved and reserved.keys() != set(names):
         raise Inconsistent
-    return tuple([Task(name, *reserved.get(name, (0, 0))) for name in names])
+    return tuple([Task(name, *reserved.get(name, (0, 0, 0))) for name in names])
 
 
 @lru_cache(maxsize=256)

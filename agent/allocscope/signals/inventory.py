@@ -53,6 +53,7 @@ class Inventory:
         self._meta_labels = _meta_labels(meta_keys)
         self._flag_hertz = round(core_mhz * 1e6) if core_mhz else None
         self._executor_hertz: int | None = None
+        self._core_hertz: int | None = None
         self._enabled = {"statedb": statedb, "evals": evals}
         complaints = Complaints()
         self._files = StateFiles(meta_keys, complaints, read=statedb)
@@ -87,10 +88,10 @@ class Inventory:
         self._watches.publish(self._ledger)
         if now >= self._sweep_at:
             self._sweep(now)
+        self._publish_nodes(host, executor_core_hertz)
         if self._stale:
             self._stale = False
             self._publish_allocations(host)
-        self._publish_nodes(host, executor_core_hertz)
 
     def probes(self) -> dict[tuple[str, str], bool]:
         """A probe is up until it is seen to fail: a host without a Nomad client has nothing for it to do."""
@@ -237,7 +238,9 @@ class Inventory:
             for task, ended in zip(allocation.spec.tasks, allocation.ended, strict=True):
                 if ended == NOT_ENDED:
                     owner = Owner("task", alloc_id, task.name)
-                    cpu[owner], memory[owner] = task.cpu_mhz * 1_000_000, task.memory_mib << 20
+                    # Nomad values a reserved core at its real clock, whatever cpu_total_compute says.
+                    cpu[owner] = task.cores * (self._core_hertz or 0) or task.cpu_mhz * 1_000_000
+                    memory[owner] = task.memory_mib << 20
             if allocation.spec.has_templates:
                 watching[alloc_id, "template"] = 1
             if allocation.health_undecided:
@@ -268,6 +271,8 @@ class Inventory:
         self._executor_hertz = executor_hertz or self._executor_hertz
         api_hertz = next((node.core_hertz for node in from_api.values() if node.core_hertz), None)
         hertz = self._flag_hertz or executor_hertz or api_hertz or self._executor_hertz
+        self._stale |= hertz != self._core_hertz
+        self._core_hertz = hertz
         self._ledger.replace(metrics.CORE_HERTZ, {(): hertz} if hertz else {})
 
 
