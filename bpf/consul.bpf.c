@@ -2,7 +2,7 @@
 enum { REQUESTS, NANOSECONDS, RESPONSE_BYTES };
 enum { REQUEST_BYTES, CONNECTIONS_OPENED };
 #define COLUMNS 3
-#define MAX_ROWS 65536
+#define MAX_ROWS 32768
 #define LOST_ROWS LOST_CONSUL
 #include "counts.h"
 #include "scanner.h"
@@ -55,7 +55,7 @@ struct open_socket {
 	u32 caller, established;
 	u32 sent, received;
 };
-HASH(sockets, u64, struct open_socket, 65536);
+HASH(sockets, u64, struct open_socket, 32768);
 
 enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_FIN_WAIT1 = 4, TCP_CLOSE = 7, TCP_LISTEN = 10 };
 #define BOTH_WAYS_SHUT 3

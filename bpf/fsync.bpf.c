@@ -2,7 +2,7 @@
 enum { CALLS_MADE, NANOSECONDS };
 enum { EMPTY_COMMITS, DATA_COMMITS, BYTES_WRITTEN };
 #define COLUMNS 3
-#define MAX_ROWS 32768
+#define MAX_ROWS 16384
 #define LOST_ROWS LOST_FSYNC
 #include "counts.h"
 #include "syscall.h"
@@ -27,7 +27,7 @@ struct database {
 	u32 holder, kind;
 	u32 wrote_data; /* since the last commit */
 };
-MAP(databases, MAP_LRU_HASH, struct file_key, struct database, 1024, 0);
+MAP(databases, MAP_LRU_HASH, struct file_key, struct database, 256, 0);
 
 struct sync {
 	u64 start;

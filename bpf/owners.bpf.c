@@ -234,7 +234,7 @@ struct listing {
 struct adoption_key {
 	u64 start, pid;
 };
-HASH(adoptions, struct adoption_key, u32, 65536);
+HASH(adoptions, struct adoption_key, u32, 4096);
 
 SEC("iter/task")
 int list_processes(struct bpf_iter__task *context)

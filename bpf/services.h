@@ -8,9 +8,9 @@ struct alloc_id {
 struct check_id {
 	char hash[32];
 };
-HASH(served_allocs, struct alloc_id, u32, 16384);
+HASH(served_allocs, struct alloc_id, u32, 8192);
 /* A check's id is a hash; only its registration says whose it is. */
-HASH(checks, struct check_id, u32, 32768);
+HASH(checks, struct check_id, u32, 16384);
 
 enum { CAPTURE_ALLOC = 1, CAPTURE_CHECK = 2, CAPTURE_NEXT_CHECK = 4, CAPTURES = 7 };
 

@@ -1,7 +1,7 @@
 /* CPU, disk and OOM kills. Each thread remembers what has been charged; a walk and its end add the rest. */
 enum { CPU, WAIT, DISK_READ, DISK_WRITTEN, OOM_KILLS };
 #define COLUMNS 5
-#define MAX_ROWS 32768
+#define MAX_ROWS 16384
 #define LOST_ROWS LOST_USAGE
 #include "census.h"
 #include "counts.h"

@@ -6,6 +6,7 @@ from allocscope.attribution.owner import Role
 
 ROLES: tuple[Role, ...] = get_args(Role)
 ROLE_BITS = 3
+ROLE_MASK = (1 << ROLE_BITS) - 1
 KERNEL_THREADS = 1 << ROLE_BITS
 OTHER_HOST_PROCESSES = 2 << ROLE_BITS
 FIRST_PYTHON_SERIAL = 1 << 28
@@ -18,7 +19,7 @@ TALLIES = (
 
 
 def role_of(owner_id: int) -> Role:
-    return ROLES[owner_id & (1 << ROLE_BITS) - 1]
+    return ROLES[owner_id & ROLE_MASK]
 
 
 def make_id(serial: int, role: Role) -> int:

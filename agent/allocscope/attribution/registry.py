@@ -31,6 +31,8 @@ class Registry:
         self.identities: dict[int, Identity] = {}
         # Asked once about each id that turns up unannounced.
         self.on_unknown: Callable[[int], None] = lambda _: None
+        # Rises whenever an owner other than a host process is named.
+        self.namings = 0
         self._latest: dict[Owner, Identity] = {}
         self._serial = ids.FIRST_PYTHON_SERIAL
 
@@ -51,6 +53,7 @@ class Registry:
         if identity.owner is None:
             identity.account = self.ledger.account(owner)
             identity.account.holders += 1
+            self.namings += owner.role != "host"
             identity.owner = identity.account.owner
             if owner.task and owner.role != "runtime":
                 if earlier := self._latest.get(owner):

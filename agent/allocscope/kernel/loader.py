@@ -44,12 +44,16 @@ class Loader:
     def load(self, name: str, configure: Callable[[BpfObject], None] = lambda _: None) -> BpfObject:
         """Load bpf/<name>.bpf.c and attach its system-call handlers. The caller attaches the rest."""
         *preferred, last = product(self._candidates, (True, False) if self._casts else (False,))
+        forbidden = None
         for hook, casts in preferred:
+            if hook == forbidden:
+                continue
             try:
                 probe = self._load(name, configure, hook, casts)
                 break
             except BpfError as error:
                 log.debug("%s (hook %s, casts %s)", error, hook, casts)
+                forbidden = hook if error.errno == errno.EPERM and hook == "fentry" else None
         else:
             hook, casts = last
             probe = self._load(name, configure, hook, casts)

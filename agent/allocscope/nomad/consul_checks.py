@@ -11,7 +11,7 @@ from allocscope.nomad.paths import ALLOC_ID
 from allocscope.nomad.processes import ProcFs, read_regular_file
 
 _OPEN_IN_DATA_DIR = "/serf/local.snapshot"
-_MAX_CHECKS = 32768
+_MAX_CHECKS = 16384
 _MAX_FILE_BYTES = 1 << 16
 _CHECK_ID = re.compile(r"_nomad-check-([0-9a-f]{32})")
 _SERVICE_ID = re.compile(rf"_nomad-task-({ALLOC_ID})")

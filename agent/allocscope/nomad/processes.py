@@ -49,7 +49,8 @@ class ProcFs:
             descriptors = os.listdir(f"{self.root}/{pid}/fd")
         except OSError:
             return
-        for descriptor in descriptors:
+        # What is looked for was opened after a program's own pipes and sockets.
+        for descriptor in reversed(descriptors):
             yield self.link(pid, f"fd/{descriptor}")
 
     def directory_of_open_file(self, pid: int, ending: str) -> str | None:

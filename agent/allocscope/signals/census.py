@@ -9,7 +9,7 @@ from allocscope.attribution import ids
 from allocscope.attribution.claims import LOGGERS
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.owner import Owner
-from allocscope.attribution.registry import Registry
+from allocscope.attribution.registry import Identity, Registry
 from allocscope.attribution.rows import Rows, Sink
 from allocscope.exporter.metrics import MEMORY_ANON, MEMORY_RSS, MEMORY_SWAP, ORPHANS, PROCESS_INFO
 from allocscope.kernel.bpf import Map
@@ -39,6 +39,8 @@ class Census:
         self._memory = Rows(registry, self._route, gauge=True) if memory else None
         self._processes: dict[int, int] = {}
         self.oldest_pids: dict[int, int] = {}
+        self._listed: object = None
+        self._of_tasks: list[tuple[int, Identity, Owner, str]] = []
 
     def take(self) -> None:
         self._walk()
@@ -54,11 +56,24 @@ class Census:
 
     def publish(self, ended_for: Callable[[str, str], float | None]) -> None:
         """`ended_for` says how many seconds ago an allocation's task ended."""
-        now, identities = self._ledger.clock(), self._registry.identities
-        pids: dict[bytes, int] = {}
+        # Host processes come and go all the time, and are not listed.
+        state = [each for each in self.oldest_pids.items() if each[0] & ids.ROLE_MASK], self._registry.namings
+        if state != self._listed:
+            self._listed = state
+            self._list_processes()
+        now = self._ledger.clock()
         orphans: Counter[Owner] = Counter()
+        for owner_id, identity, owner, task in self._of_tasks:
+            ended = ended_for(owner.alloc_id, task) or 0
+            if ended >= ORPHAN_SECONDS or (identity.superseded and now - identity.superseded >= ORPHAN_SECONDS):
+                orphans[owner] += self._processes[owner_id]
+        self._ledger.gauge(ORPHANS, orphans)
+
+    def _list_processes(self) -> None:
+        pids: dict[bytes, int] = {}
+        self._of_tasks = []
         for owner_id, pid in self.oldest_pids.items():
-            identity = identities[owner_id]
+            identity = self._registry.identities[owner_id]
             owner, account = identity.owner, identity.account
             if not owner or not account or not account.labels or owner.role == "host":
                 continue
@@ -67,13 +82,8 @@ class Census:
                 pids[b'%b,pid="%d"' % (account.labels, pid)] = 1
             if owner.task and owner.role != "runtime":
                 # By design a finished task's logger stays until the whole allocation ends.
-                ended = ended_for(owner.alloc_id, "" if owner.role in LOGGERS else owner.task)
-                if identity.superseded:
-                    ended = max(ended or 0, now - identity.superseded)
-                if ended and ended >= ORPHAN_SECONDS:
-                    orphans[owner] += self._processes[owner_id]
+                self._of_tasks.append((owner_id, identity, owner, "" if owner.role in LOGGERS else owner.task))
         self._ledger.plain[PROCESS_INFO] = pids
-        self._ledger.gauge(ORPHANS, orphans)
 
     def _route(self, account: Account, detail: int, column: int) -> Sink:
         return _Pages(self._ledger.cell(account, (MEMORY_RSS, MEMORY_ANON, MEMORY_SWAP)[column]))

@@ -125,6 +125,8 @@ class Inventory:
         self._files.close()
 
     def _since_end(self, alloc_id: str, task: str, allocation: Allocation) -> float | None:
+        if allocation.ended and max(allocation.ended) == NOT_ENDED:
+            return None
         times = [
             at for each, at in zip(allocation.spec.tasks, allocation.ended, strict=True) if each.name == task
         ]

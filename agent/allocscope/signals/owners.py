@@ -6,6 +6,7 @@ import select
 import struct
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 
 from allocscope.attribution import births, ids
 from allocscope.attribution.adoption import HOST, Adoption
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 ID = struct.Struct("I")
 _ADOPTION_KEY = struct.Struct("QQ")
 _ADOPTION_PASSES = 4
+_ADOPTIONS_AT_ONCE = 4096
 _MAX_FOREIGN_CONTAINERS = 1024
 
 
@@ -183,9 +185,17 @@ class Owners:
         if identity.owner is None and not identity.pid and role != "host":
             self._doubted.add(owner_id)
 
+    def _give_ids(self, changes: dict[Process, int]) -> None:
+        adoptions, waiting = self.probe.map("adoptions"), iter(changes.items())
+        while batch := list(islice(waiting, _ADOPTIONS_AT_ONCE)):
+            for process, owner_id in batch:
+                if not adoptions.put(_ADOPTION_KEY.pack(process.start, process.pid), ID.pack(owner_id)):
+                    self._registry.ledger.drop("identities")
+            self._apply_adoptions()
+            adoptions.dump(empty=True)
+
     def _adopt(self, *, everything: bool) -> None:
         """Repeats for those that were forked by a process in the moment before it got its id."""
-        adoptions = self.probe.map("adoptions")
         seen: set[tuple[int, int]] = set()
 
         def undecided(process: Process) -> bool:
@@ -203,9 +213,5 @@ class Owners:
                 self._note_container(container_id, owner_id)
             if not changes:
                 return
-            for process, owner_id in changes.items():
-                if not adoptions.put(_ADOPTION_KEY.pack(process.start, process.pid), ID.pack(owner_id)):
-                    self._registry.ledger.drop("identities")
-            self._apply_adoptions()
-            adoptions.dump(empty=True)
+            self._give_ids(changes)
             seen.update(process[:2] for process in processes)
