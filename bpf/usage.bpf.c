@@ -51,7 +51,7 @@ INLINE void charge_difference(struct task_struct *task, struct charged *charged)
 	}
 }
 
-INLINE void charge(struct task_struct *task)
+INLINE void charge(struct task_struct *task, bool may_be_asleep)
 {
 	struct charged *charged = bpf_task_storage_get(&charges, task, NULL, 0);
 
@@ -65,7 +65,7 @@ INLINE void charge(struct task_struct *task)
 			tally(LOST_USAGE);
 			return;
 		}
-	} else if (charged->usage.column[CPU] == task->se.sum_exec_runtime) {
+	} else if (may_be_asleep && charged->usage.column[CPU] == task->se.sum_exec_runtime) {
 		/* Most threads have slept since the last walk. */
 		return;
 	}
@@ -80,7 +80,7 @@ int take_census(struct bpf_iter__task *context)
 
 	if (!task)
 		return 0;
-	charge(task);
+	charge(task, true);
 	if (stands_for_process(task))
 		count_process(task, owner_of(task));
 	return 0;
@@ -89,7 +89,7 @@ int take_census(struct bpf_iter__task *context)
 SEC("tp_btf/sched_process_exit")
 int charge_at_exit(u64 *context)
 {
-	charge((void *)context[0]);
+	charge((void *)context[0], false);
 	return 0;
 }
 

@@ -154,7 +154,7 @@ class Collector:
     def _sweep(self) -> None:
         """Only right after a reading, so that the rows that go hold nothing new."""
         in_use = [owner_id for signal in self._signals for owner_id in signal.ids_in_use()]
-        if retired := self.registry.retire([*self._census.oldest_pids, *in_use]):
+        if retired := self.registry.retire(in_use + self._owners.ids_in_use(self._census.oldest_pids)):
             self._owners.forget(retired)
             for signal in self._signals:
                 signal.forget(retired)

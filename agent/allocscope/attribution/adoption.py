@@ -33,7 +33,11 @@ class Adoption:
         for process in filter(undecided, processes):
             self._claims.note_agent(process.pid, process.uid, process.command)
         for process in sorted(processes):
-            owner_id = self._decide(process) if undecided(process) else process.owner_id
+            parent_id = self._id_of_pid.get(process.parent_pid, HOST)
+            if ids.role_of(parent_id) == "task":
+                owner_id = parent_id
+            else:
+                owner_id = self._decide(process, parent_id) if undecided(process) else process.owner_id
             self._id_of_pid[process.pid] = owner_id
             if (owner := self._registry.owner(owner_id)) and owner.role in ("executor", "task"):
                 self._tasks[owner._replace(role="task")] = ids.task_of(owner_id)
@@ -41,11 +45,8 @@ class Adoption:
                 changes[process] = owner_id
         return changes
 
-    def _decide(self, process: Process) -> int:
-        parent_id = self._id_of_pid.get(process.parent_pid, HOST)
+    def _decide(self, process: Process, parent_id: int) -> int:
         parent_role = ids.role_of(parent_id)
-        if parent_role == "task":
-            return parent_id
         if parent_role == "executor":
             return self._executors_child(process, parent_id)
         arguments = self._procfs.arguments(process.pid)
@@ -70,7 +71,7 @@ class Adoption:
     def _container(self, container_id: str) -> int:
         if container_id not in self.containers:
             owner = self._claims.container(container_id)
-            self.containers[container_id] = self._mint(owner, 0, "task") if owner else HOST
+            self.containers[container_id] = self._id_of_task(owner) if owner else HOST
         return self.containers[container_id]
 
     def _strayed_from_task(self, process: Process, arguments: list[str]) -> int:
@@ -88,6 +89,10 @@ class Adoption:
         owner = Owner("task", *named) if named else self._claims.task_by_output(process.pid)
         if not owner or self._is_executor_of(process, arguments, owner):
             return HOST
+        return self._id_of_task(owner)
+
+    def _id_of_task(self, owner: Owner) -> int:
+        """A second id for a running task would make the first one's processes look like orphans."""
         return self._tasks.get(owner) or self._mint(owner, 0, "task")
 
     def _is_executor_of(self, process: Process, arguments: list[str], task: Owner | None) -> bool:

@@ -9,4 +9,6 @@ def _escaped(value: str) -> str:
 
 def label_text(names: Iterable[str], values: Iterable[str]) -> bytes:
     """What stands between the braces of a series."""
-    return ",".join([f'{name}="{_escaped(value)}"' for name, value in zip(names, values, strict=True)]).encode()
+    return ",".join(
+        [f'{name}="{_escaped(value)}"' for name, value in zip(names, values, strict=True)]
+    ).encode()

@@ -65,7 +65,9 @@ class Census:
         orphans: Counter[Owner] = Counter()
         for owner_id, identity, owner, task in self._of_tasks:
             ended = ended_for(owner.alloc_id, task) or 0
-            if ended >= ORPHAN_SECONDS or (identity.superseded and now - identity.superseded >= ORPHAN_SECONDS):
+            if ended >= ORPHAN_SECONDS or (
+                identity.superseded and now - identity.superseded >= ORPHAN_SECONDS
+            ):
                 orphans[owner] += self._processes[owner_id]
         self._ledger.gauge(ORPHANS, orphans)
 
@@ -82,7 +84,9 @@ class Census:
                 pids[b'%b,pid="%d"' % (account.labels, pid)] = 1
             if owner.task and owner.role != "runtime":
                 # By design a finished task's logger stays until the whole allocation ends.
-                self._of_tasks.append((owner_id, identity, owner, "" if owner.role in LOGGERS else owner.task))
+                self._of_tasks.append(
+                    (owner_id, identity, owner, "" if owner.role in LOGGERS else owner.task)
+                )
         self._ledger.plain[PROCESS_INFO] = pids
 
     def _route(self, account: Account, detail: int, column: int) -> Sink:

@@ -4,7 +4,7 @@ import logging
 import os
 import select
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from itertools import islice
 
@@ -28,6 +28,9 @@ _ADOPTION_KEY = struct.Struct("QQ")
 _ADOPTION_PASSES = 4
 _ADOPTIONS_AT_ONCE = 4096
 _MAX_FOREIGN_CONTAINERS = 1024
+_MAX_IDENTITIES = 50_000
+# Beyond this many false claims at once, their command names are not worth a series each.
+_MAX_DOUBTED = 512
 
 
 class Owners:
@@ -69,7 +72,9 @@ class Owners:
 
     def name_births(self) -> None:
         for birth in map(births.decode_birth, self._take_births()):
-            if birth.kind == births.BORN_BY_EXEC:
+            if len(self._registry.identities) >= _MAX_IDENTITIES:
+                self._registry.ledger.drop("births")
+            elif birth.kind == births.BORN_BY_EXEC:
                 self._judge(birth)
             elif birth.kind == births.BORN_IN_CONTAINER:
                 self._enter_container(birth)
@@ -90,6 +95,11 @@ class Owners:
         if self._adoption_due:
             self._adoption_due = False
             self._adopt(everything=False)
+
+    @staticmethod
+    def ids_in_use(live: Collection[int]) -> list[int]:
+        """An executor may fork for its task at any time."""
+        return [*live, *(ids.task_of(each) for each in live if ids.role_of(each) == "executor")]
 
     def forget(self, owner_ids: set[int]) -> None:
         self._doubted -= owner_ids
@@ -118,7 +128,9 @@ class Owners:
         """It is what its parent was."""
         parent = self._registry.owner(birth.parent_id)
         owner = parent if parent and parent.role != "host" and not parent.task else None
-        owner = owner or Owner("host", process=birth.command)
+        owner = owner or Owner(
+            "host", process=birth.command if len(self._doubted) < _MAX_DOUBTED else "other"
+        )
         self._registry.name(birth.owner_id, owner)
         if ids.role_of(birth.owner_id) == "executor":
             self._registry.name(ids.task_of(birth.owner_id), owner)
@@ -132,7 +144,7 @@ class Owners:
     def _enter_container(self, birth: Birth) -> None:
         container_id = birth.words[0]
         if owner := self._claims.container(container_id):
-            self._registry.name(birth.owner_id, owner, birth.pid)
+            self._admit(birth.owner_id, owner, birth.pid)
             if owner.role == "task":
                 self.starts.count(owner)
         else:
@@ -154,6 +166,7 @@ class Owners:
             self._containers.delete(oldest.encode())
 
     def _admit(self, owner_id: int, owner: Owner, pid: int) -> None:
+        self._doubted -= {owner_id, ids.task_of(owner_id)}
         if owner.role in LOGGERS and not owner.task:
             self._registry.expect(owner_id, pid)
             self._loggers_unnamed.add(owner_id)
@@ -201,9 +214,7 @@ class Owners:
         def undecided(process: Process) -> bool:
             if process.owner_id in self._doubted:
                 return True
-            if everything and not seen:
-                return True
-            return bool(seen) and process.owner_id == HOST and process[:2] not in seen
+            return (everything or bool(seen)) and process.owner_id == HOST and process[:2] not in seen
 
         for _ in range(_ADOPTION_PASSES):
             processes = list(births.decode_processes(self._list_processes()))

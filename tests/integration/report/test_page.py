@@ -20,9 +20,10 @@ BROWSERS = ("google-chrome", "chromium", "chromium-browser")
 @pytest.fixture(scope="module")
 def browser():
     path = os.environ.get("ALLOCSCOPE_TEST_BROWSER") or next(filter(None, map(shutil.which, BROWSERS)), None)
-    if not path:
-        raise Unavailable("no browser; install Chromium or Chrome, or set ALLOCSCOPE_TEST_BROWSER")
     with sync_playwright() as playwright:
+        path = path or shutil.which(playwright.chromium.executable_path)
+        if not path:
+            raise Unavailable("no browser; install Chromium or Chrome, or set ALLOCSCOPE_TEST_BROWSER")
         yield playwright.chromium.launch(executable_path=path, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
 
 
