@@ -1,7 +1,5 @@
 """allocscope itself in a lab, and its scrapes as an independent parser reads them."""
 
-import os
-import pkgutil
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -54,8 +52,7 @@ class Scrape:
 class Allocscope(Service):
     """Starts `allocscope run FLAGS` at once, and returns when it is healthy.
 
-    ALLOCSCOPE_LAB_LAUNCHER=module:function replaces how it is launched, for instance by a systemd unit. The
-    function gets this object, and returns something with Popen's pid, poll, wait and send_signal.
+    To launch it another way, such as by a systemd unit, override `launch`.
     """
 
     def __init__(self, lab, *flags, env=None, port=DEFAULT_PORT, program=ALLOCSCOPE):
@@ -65,11 +62,6 @@ class Allocscope(Service):
         super().__init__(lab, "allocscope", [program, "run", *listen, *flags], env)
         lab.take_machine_lock()
         self.start()
-
-    def launch(self):
-        if launcher := os.environ.get("ALLOCSCOPE_LAB_LAUNCHER"):
-            return pkgutil.resolve_name(launcher)(self)
-        return super().launch()
 
     def is_ready(self):
         self.lab.http(f"{self.url}/-/healthy")
