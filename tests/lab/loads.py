@@ -8,6 +8,8 @@ from tests.lab import jobs, programs
 WORKLOAD = Path(__file__).with_name("workload.py")
 # Reads the source from the environment, which reaches into any chroot, for any user.
 LOADER = "import os; exec(os.environ['WORKLOAD'])"
+# One listing of /proc, in a shell. `ls` would fail whenever a process ends under it.
+SHELL_SCAN = ": /proc/*"
 
 
 def workload_command(action, **keywords):

@@ -33,9 +33,9 @@ def start_stand_in(puppet, subcommand, argument, user=None):
 def test_descendants_are_the_tasks_however_brief(host):
     for driver in ("raw_exec", "exec"):
         puppet = run_puppet(host.cluster, driver)
-        puppet.shell("""
+        puppet.shell(f"""
             for n in $(seq 20); do
-                /bin/busybox env -i /bin/busybox sh -c '/bin/busybox ls /proc > /dev/null'
+                /bin/busybox env -i /bin/busybox sh -c '{loads.SHELL_SCAN}'
                 /bin/busybox wget -q -O /dev/null http://127.0.0.1:8500/v1/status/leader
                 /usr/bin/sync "$NOMAD_TASK_DIR"
             done
@@ -50,7 +50,8 @@ def test_tasks_of_one_allocation_are_told_apart_and_alloc_exec_is_the_tasks(host
     [alloc] = host.cluster.run(jobs.job("pair", *tasks))
     for times, (task, puppet) in enumerate(puppets.items(), start=2):
         puppet.wait().list_directory(times=times)
-        host.lab.run([programs.nomad(), "alloc", "exec", "-task", task, alloc, "/bin/busybox", "ls", "/proc"])
+        scan = ["/bin/busybox", "sh", "-c", loads.SHELL_SCAN]
+        host.lab.run([programs.nomad(), "alloc", "exec", "-task", task, alloc, *scan])
     host.agent.expect({"raw_exec": 3, "exec": 4}, "proc_scans_total", "task", role="task", alloc_id=alloc)
 
 

@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from tests.lab import jobs, programs
+from tests.lab import jobs, loads, programs
 from tests.lab.host import Host
 from tests.lab.support import wait_for
 
-SCRIPT = 'ls /proc > /dev/null; echo >> "$NOMAD_TASK_DIR/checked"'
+SCRIPT = f'{loads.SHELL_SCAN}; echo >> "$NOMAD_TASK_DIR/checked"'
 
 
 def with_service(job_id):

@@ -166,9 +166,7 @@ def test_restarts_count_as_starts(host):
 
 @pytest.mark.parametrize("driver", ["raw_exec", "exec"])
 def test_job_totals_hold_tasks_that_ended_between_two_scrapes(host, driver):
-    script = (
-        "ls /proc /proc /proc > /dev/null; /bin/busybox wget -q -O - http://127.0.0.1:8500/v1/status/leader"
-    )
+    script = f"{loads.SHELL_SCAN}; " * 3 + "/bin/busybox wget -q -O - http://127.0.0.1:8500/v1/status/leader"
     job = jobs.batch(f"brief-{driver}", script, driver, count=6, memory=64)
     allocs = host.cluster.run(job)
     labels = {"namespace": "default", "nomad_job": job["ID"], "task_group": "group", "role": "task"}

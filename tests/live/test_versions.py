@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab import jobs, programs, truth
+from tests.lab import jobs, loads, programs, truth
 from tests.lab.host import Host
 from tests.lab.puppet import run_puppet
 
@@ -29,7 +29,7 @@ def test_names_and_counts(lab, version, setup):
     agent, cluster = host.agent, host.cluster
     drivers = ["raw_exec"] if setup == "user" else ["raw_exec", "exec"]
     puppets = [run_puppet(cluster, driver, cpu=150, memory=200) for driver in drivers]
-    cluster.run(jobs.batch("brief", "ls /proc > /dev/null", count=2))
+    cluster.run(jobs.batch("brief", loads.SHELL_SCAN, count=2))
 
     truth.assert_processes_named(agent, cluster, *puppets)
     for puppet in puppets:
