@@ -82,8 +82,10 @@ def site(started_site, request):
     site = started_site
     hook = "tracepoint" if request.param == "tracepoint" else "fentry"
     if request.param == "restarted":
+        # A running Nomad would end its containers when dockerd goes.
+        site.cluster.client.stop()
         sh("systemctl", "restart", "containerd", "docker")
-        site.cluster.client.restart()
+        site.cluster.client.start()
     if request.param != "first":
         site.restart_agent(ALLOCSCOPE_HOOKS="auto" if hook == "fentry" else hook)
     site.agent.expect(dict.fromkeys(PROBES, 1), "probe_up", "probe")

@@ -1,5 +1,6 @@
 """A task that causes a known amount of each kind of load, under any driver, whenever it is told to."""
 
+import os
 from pathlib import Path
 
 from tests.lab import jobs
@@ -86,5 +87,8 @@ class Worker:
 
     def work(self):
         before = self.rounds()
-        (self.directory / "next").write_text("\n")
+        # Without O_NONBLOCK this would wait for ever for a task that has died.
+        flags = os.O_WRONLY | os.O_NONBLOCK
+        fifo = wait_for(lambda: os.open(self.directory / "next", flags), f"{self.job['ID']} to listen", 5)
+        os.close(fifo)
         wait_for(lambda: self.rounds() > before, f"another round of {self.job['ID']}")
