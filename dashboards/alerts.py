@@ -288,7 +288,8 @@ def health() -> Iterator[Alert]:
     )
     yield Alert(
         "counts-dropped",
-        ALL.events(ALL.plain(metrics.DROPPED), EVENT_WINDOW),
+        # Now and then the kernel skips a probe on any busy host, mostly for an event that was not ours.
+        ALL.events(ALL.plain(metrics.DROPPED, 'table!="hook_runs"'), EVENT_WINDOW),
         f"allocscope on {NODE} dropped {COUNT} entries of its {{{{ $labels.table }}}} table.",
         "Figures by job and by allocation may be too low.",
         duration="0m",

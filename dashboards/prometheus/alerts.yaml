@@ -288,11 +288,11 @@ groups:
   - alert: AllocscopeCountsDropped
     expr: |-
       (
-        (round(increase(allocscope_dropped_total[10m])) and resets(allocscope_dropped_total[10m]) > 0)
-        or (allocscope_dropped_total and on (job, instance) process_start_time_seconds > time() - 600)
-        or (max_over_time(allocscope_dropped_total[10m]) unless allocscope_dropped_total offset 10m and on (job, instance) allocscope_build_info offset 10m)
-        or (allocscope_dropped_total and count_over_time(allocscope_dropped_total[10m]) < on (job, instance) group_left () max by (job, instance) (count_over_time(allocscope_build_info[10m])) unless allocscope_dropped_total offset 10m)
-        or (max_over_time(allocscope_dropped_total[10m]) - (allocscope_dropped_total offset 10m or min_over_time(allocscope_dropped_total[10m])))
+        (round(increase(allocscope_dropped_total{table!="hook_runs"}[10m])) and resets(allocscope_dropped_total{table!="hook_runs"}[10m]) > 0)
+        or (allocscope_dropped_total{table!="hook_runs"} and on (job, instance) process_start_time_seconds > time() - 600)
+        or (max_over_time(allocscope_dropped_total{table!="hook_runs"}[10m]) unless allocscope_dropped_total{table!="hook_runs"} offset 10m and on (job, instance) allocscope_build_info offset 10m)
+        or (allocscope_dropped_total{table!="hook_runs"} and count_over_time(allocscope_dropped_total{table!="hook_runs"}[10m]) < on (job, instance) group_left () max by (job, instance) (count_over_time(allocscope_build_info[10m])) unless allocscope_dropped_total{table!="hook_runs"} offset 10m)
+        or (max_over_time(allocscope_dropped_total{table!="hook_runs"}[10m]) - (allocscope_dropped_total{table!="hook_runs"} offset 10m or min_over_time(allocscope_dropped_total{table!="hook_runs"}[10m])))
       ) > 0
     for: 0m
     labels:

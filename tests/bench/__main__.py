@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-BENCHMARKS = ("hooks", "scrape", "statedb", "views", "commands", "dashboards", "report", "churn")
+BENCHMARKS = (
+    "hooks",
+    "guest",
+    "scrape",
+    "owners",
+    "statedb",
+    "views",
+    "commands",
+    "dashboards",
+    "report",
+    "churn",
+)
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     raise SystemExit(f"no benchmark {', '.join(sorted(unknown))}; there are {', '.join(BENCHMARKS)}")

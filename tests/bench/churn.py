@@ -7,7 +7,7 @@ import argparse
 import time
 
 from tests.bench.measure import map_megabytes, print_table, rss_megabytes
-from tests.lab import jobs
+from tests.lab import jobs, loads
 from tests.lab.agent import Allocscope
 from tests.lab.nomad import Cluster
 from tests.lab.sandbox import Lab
@@ -16,7 +16,7 @@ from tests.lab.support import wait_for
 WAVE = 25
 SCRAPE_SECONDS = 15
 EXPIRY_SECONDS = 400
-SCRIPT = "ls /proc; ls /proc; cat /proc/1/comm; sync local"
+SCRIPT = f"{loads.SHELL_SCAN}; {loads.SHELL_SCAN}; cat /proc/1/comm; sync local"
 # What each allocation does, by role.
 EXPECTED = {
     ("task_starts_total", "task"): 1,

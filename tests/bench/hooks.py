@@ -23,18 +23,18 @@ TOOLS = {
     "tcpdump": Tcpdump,
     "empty program": empty_tracepoints,
 }
-# The action in flood.py, how many make a batch, and the peers.
+# The action in flood.py, and how many make a batch.
 OPERATIONS = {
-    "Consul request": ("consul", 100, ("bpftrace", "tcpdump")),
-    "fsync": ("fsync", 1000, ("bpftrace",)),
-    "/proc listing": ("scan-start", 500, ("bpftrace",)),
-    "open in /proc": ("proc-open", 300, ("bpftrace",)),
-    "fork, exec and exit": ("spawn", 3, ("bpftrace",)),
-    "unrelated getppid": ("getppid", 5000, ("bpftrace", "empty program")),
-    "unrelated write": ("write", 3000, ("bpftrace", "empty program")),
-    "unrelated open and close": ("open", 500, ("bpftrace", "empty program")),
-    "unrelated TCP round trip": ("round-trip", 100, ("bpftrace", "empty program")),
-    "unrelated TCP, 64 KB": ("bulk", 50, ("bpftrace", "empty program")),
+    "Consul request": ("consul", 100),
+    "fsync": ("fsync", 1000),
+    "/proc listing": ("scan-start", 500),
+    "open in /proc": ("proc-open", 300),
+    "fork, exec and exit": ("spawn", 3),
+    "unrelated getppid": ("getppid", 5000),
+    "unrelated write": ("write", 3000),
+    "unrelated open and close": ("open", 500),
+    "unrelated TCP round trip": ("round-trip", 100),
+    "unrelated TCP, 64 KB": ("bulk", 50),
 }
 
 
@@ -44,8 +44,8 @@ def measure(lab, rounds, tools, operations):
     for _ in range(rounds):
         for tool, start in tools.items():
             with start(lab) as running:
-                for name, (action, batch, peers) in operations.items():
-                    if tool in ("nothing", "allocscope", *peers):
+                for name, (action, batch) in operations.items():
+                    if tool != "tcpdump" or action == "consul":
                         argv = ["taskset", "-c", "1", *flood.command("bench", action, batch, batches=200)]
                         times[name][tool].append(float(lab.run(argv).stdout))
             if tool == "bpftrace" and operations == OPERATIONS:
@@ -61,11 +61,25 @@ def report(times):
     for name, by_tool in times.items():
         bare = by_tool.pop("nothing")
         added = {tool: [a - b for a, b in zip(each, bare, strict=True)] for tool, each in by_tool.items()}
-        ours = added.pop("allocscope")
-        share = f"{100 * statistics.median(ours) / statistics.median(bare):+.1f}%"
-        peers = [f"{tool}: {figure(each, 'ns')}, ratio {ratio(ours, each)}" for tool, each in added.items()]
-        rows.append([name, f"{statistics.median(bare):,.0f} ns", figure(ours, "ns"), share, "; ".join(peers)])
-    print_table(["Operation", "Bare", "allocscope adds", "Of bare", "Peers add"], *rows)
+        ours, floor = added.pop("allocscope"), added.pop("empty program", None)
+        peers = [f"{tool} {figure(each, '')}: {ratio(ours, each)}" for tool, each in added.items()]
+        bare_median = f"{statistics.median(bare):,.0f}"
+        rows.append([name, bare_median, figure(ours, ""), floor and figure(floor, ""), "; ".join(peers)])
+    print_table(
+        ["Operation, in ns", "Bare", "allocscope adds", "Empty program adds", "Peer adds: ratio"], *rows
+    )
+
+
+def count_floods(lab):
+    """Both cores do nothing else, while the agent is scraped."""
+    rows = []
+    with Allocscope(lab) as agent:
+        for action, counter in flood.COUNTERS.items():
+            count = 2000 if action == "scan" else 500_000
+            scrapes = flood.on_two_cores(lab, agent, action, count)
+            counted = scrapes[-1].sum(counter, process="flood")
+            rows.append([counter, f"{2 * count:,}", f"{counted:,.0f}", len(scrapes)])
+    print_table(["Flood", "Done", "Counted", "Scrapes meanwhile"], *rows)
 
 
 def main():
@@ -81,6 +95,8 @@ def main():
     with Lab() as lab:
         lab.take_machine_lock()
         report(measure(lab, args.rounds, tools, operations))
+        if not args.alone:
+            count_floods(lab)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def bpf_statistics():
 def figure(values, unit, digits=0):
     """The median, with the lowest and the highest."""
     low, middle, high = (f"{each(values):,.{digits}f}" for each in (min, statistics.median, max))
-    return f"{middle} {unit} ({low} to {high})"
+    return f"{middle} {unit}".strip() + f" ({low} to {high})"
 
 
 def ratio(ours, theirs):

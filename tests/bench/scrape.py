@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from tests.bench import commands, measure
+from tests.bench import commands, hooks, measure
 from tests.bench.measure import cpu_seconds, figure, map_megabytes, print_table, ratio, rss_megabytes
 from tests.bench.tools import Bpftrace, ProcessExporter
 from tests.lab import jobs
@@ -105,6 +105,7 @@ def compare(lab, cluster, allocations, periods):
     print_table(
         ["Command, with no agent running", "Time"], *commands.rows(lab, commands.probing_commands(cluster))
     )
+    hooks.report(hooks.measure(lab, 3, hooks.TOOLS, hooks.OPERATIONS))
     nomads = nomads_own_metrics(lab, cluster, periods)
     memory = f"{rss + maps:.1f} MB ({rss:.1f} + {maps:.1f})"
     print_table(

@@ -237,6 +237,7 @@ QUIET = {
         for state in ("live", "system")
     ],
     "orphans that have gone": [series("job_orphan_processes", "1+0x4 0+0x99", role="task", **WEB)],
+    "a skipped probe": [series("dropped_total", "0+1x99", table="hook_runs")],
     "nothing dropped": [series("dropped_total", "_x9 0+0x99", table="series")],
     "working probes": [series("probe_up", "1+0x99", probe="fsync", hook="fentry")],
     "one failed scrape": [series("up", "1+0x9 0 1+0x99")],

@@ -7,6 +7,7 @@ import ctypes
 import os
 import resource
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -83,6 +84,12 @@ ACTIONS = {
     "round-trip": lambda: round_trip(7000),
     "bulk": lambda: bulk_transfer(7000),
 }
+COUNTERS = {
+    "consul": "consul_requests_total",
+    "fsync": "fsyncs_total",
+    "scan": "proc_scans_total",
+    "proc-open": "proc_opens_total",
+}
 
 
 def hold_connections(count):
@@ -121,6 +128,16 @@ def main(name, action, count, batches):
 
 def command(name, action, count, batches=1):
     return [sys.executable, "-IS", __file__, name, action, str(count), str(batches)]
+
+
+def on_two_cores(lab, agent, action, count):
+    """Run two floods named "flood". Returns the scrapes made meanwhile, and one made afterwards."""
+    floods = [lab.spawn(command("flood", action, count), stdout=subprocess.DEVNULL) for _ in range(2)]
+    scrapes = []
+    while any(each.poll() is None for each in floods):
+        scrapes.append(agent.scrape())
+    assert [each.returncode for each in floods] == [0, 0]
+    return [*scrapes, agent.scrape()]
 
 
 if __name__ == "__main__":

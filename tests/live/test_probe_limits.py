@@ -13,12 +13,6 @@ from tests.lab.nomad import Cluster
 from tests.lab.puppet import run_puppet
 from tests.lab.support import SLOWDOWN, Unavailable
 
-COUNTERS = {
-    "consul": "consul_requests_total",
-    "fsync": "fsyncs_total",
-    "scan": "proc_scans_total",
-    "proc-open": "proc_opens_total",
-}
 # Runs the agent with one row in each table of sums.
 SHRUNKEN = """
 from allocscope import cli
@@ -35,15 +29,9 @@ def dropped(scrape):
 
 def test_two_floods_of_each_probe_lose_nothing_while_scraped(lab):
     agent = Allocscope(lab)
-    for action, counter in COUNTERS.items():
+    for action, counter in flood.COUNTERS.items():
         count = int((2000 if action == "scan" else 100_000) / SLOWDOWN)
-        floods = [
-            lab.spawn(flood.command("flood", action, count), stdout=subprocess.DEVNULL) for _ in range(2)
-        ]
-        seen = [0]
-        while any(each.poll() is None for each in floods):
-            seen.append(agent.scrape().sum(counter, process="flood"))
-        assert [each.returncode for each in floods] == [0, 0]
+        seen = [each.sum(counter, process="flood") for each in flood.on_two_cores(lab, agent, action, count)]
         assert seen == sorted(seen)
         scrape = agent.expect(2 * count, counter, process="flood")
     assert scrape.sum("consul_request_bytes_total", process="flood") == scrape.sum(
@@ -86,11 +74,11 @@ def test_32_bit_process(lab):
 def test_what_does_not_fit_a_table_still_counts_by_role(lab):
     cluster = Cluster(lab, "1.3.14")
     agent = Allocscope(lab, program=lab.make_script("small", f"exec {sys.executable} -c '{SHRUNKEN}' \"$@\""))
-    for action in COUNTERS:
+    for action in flood.COUNTERS:
         lab.run(flood.command("filler", action, 1))
-    script = " && ".join(" ".join(flood.command("late", action, 50)) for action in COUNTERS)
+    script = " && ".join(" ".join(flood.command("late", action, 50)) for action in flood.COUNTERS)
     cluster.run(jobs.batch("late", ["/bin/sh", "-c", script], memory=128))
-    for counter in COUNTERS.values():
+    for counter in flood.COUNTERS.values():
         scrape = agent.expect(50, f"node_{counter}", role="task")
         assert scrape.select(counter, role="task") == []
     assert scrape.sum("node_cpu_seconds_total", role="task") > 0

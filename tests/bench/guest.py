@@ -1,0 +1,9 @@
+"""What the fentry hooks add to calls that they do not watch, on Linux 6.12 under emulation."""
+
+import subprocess
+import sys
+
+HOOKS = ["python", "-m", "tests.bench.hooks", "--alone", "--rounds=3", "getppid", "write"]
+
+if __name__ == "__main__":
+    sys.exit(subprocess.run([sys.executable, "-m", "tests.vm.run", "--kernel=6.12", "--", *HOOKS]).returncode)
