@@ -47,6 +47,8 @@ class Consul(CountingProbe):
 
     def start(self) -> None:
         root = host.cgroup2_root()
+        self.owners.interned["agent"] = (self.probe.map("served_allocs"), _served)
+        self._adopt_checks()
         # In this order no connection gets its storage before its packets are seen.
         self.probe.attach_to_cgroup("watch_responses", root)
         self.probe.attach_to_cgroup("watch_requests", root)
@@ -58,8 +60,6 @@ class Consul(CountingProbe):
             lambda account, *_: self.ledger.cell(account, metrics.CONSUL_CONNECTIONS),
             gauge=True,
         )
-        self.owners.interned["agent"] = (self.probe.map("served_allocs"), _served)
-        self._adopt_checks()
 
     def _adopt_checks(self) -> None:
         """A check that was registered before allocscope started is never registered again."""
