@@ -7,9 +7,9 @@ import pytest
 
 from tests.lab import jobs, loads, programs
 from tests.lab.host import Host
-from tests.lab.support import wait_for
+from tests.lab.support import SLOWDOWN, wait_for
 
-SCRIPT = f'{loads.SHELL_SCAN}; echo >> "$NOMAD_TASK_DIR/checked"'
+SCRIPT = f'cd "$NOMAD_TASK_DIR"; echo begun >> checks; {loads.SHELL_SCAN}; echo done >> checks'
 
 
 def with_service(job_id):
@@ -17,16 +17,16 @@ def with_service(job_id):
         "Type": "script",
         "Command": str(programs.system("busybox")),
         "Args": ["sh", "-c", SCRIPT],
-        "Interval": 10**9,
+        "Interval": int(SLOWDOWN * 10**9),
         "Timeout": 30 * 10**9,
     }
     checks = [{"Name": name, **check} for name in ("alive", "well")]
     return jobs.service(job_id, Services=[{"Name": job_id, "Checks": checks}])
 
 
-def served(consul, method, path):
-    """What follows `path` in each request that Consul has logged."""
-    return re.findall(rf'Request finished: method={method} url="?{path}([^\s?"]*)', consul.log())
+def served(consul, method, path, outcome="finished"):
+    """What follows `path` in each request that Consul has logged. An "error" is also "finished"."""
+    return re.findall(rf'Request {outcome}: method={method} url="?{path}([^\s?"]*)', consul.log())
 
 
 # Later Nomads ask for a newer Consul than the packaged one.
@@ -44,7 +44,14 @@ def test_registration_checks_and_deregistration_carry_their_allocation(lab, vers
     alloc_of_check = {id: next(a for a in allocs if a in service) for id, service in service_of_check.items()}
 
     def updates():
-        return Counter(alloc_of_check[id] for id in served(host.consul, "PUT", "/v1/agent/check/update/"))
+        """The accepted ones: a first result can come before its check's registration, and so be nobody's."""
+        every, refused = (
+            Counter(
+                alloc_of_check[id] for id in served(host.consul, "PUT", "/v1/agent/check/update/", outcome)
+            )
+            for outcome in ("finished", "error")
+        )
+        return every - refused
 
     wait_for(lambda: all(updates()[alloc] >= 4 for alloc in allocs), "updates of each check")
     with host.another_agent() as late:
@@ -59,10 +66,10 @@ def test_registration_checks_and_deregistration_carry_their_allocation(lab, vers
     wait_for(lambda: not host.consul.get("/v1/agent/services"), "deregistration")
 
     def check(scrape):
-        def by_alloc(route):
-            return scrape.by("consul_requests_total", "alloc_id", role="agent", route=route)
+        def by_alloc(route, **labels):
+            return scrape.by("consul_requests_total", "alloc_id", role="agent", route=route, **labels)
 
-        assert by_alloc("/v1/agent/check/update/:id") == updates()
+        assert by_alloc("/v1/agent/check/update/:id", code="200") == updates()
         gone = served(host.consul, "PUT", "/v1/agent/service/deregister/")
         assert by_alloc("/v1/agent/service/deregister/:id") == {
             a: sum(a in id for id in gone) for a in allocs
@@ -74,12 +81,21 @@ def test_registration_checks_and_deregistration_carry_their_allocation(lab, vers
         assert by_alloc("/v1/agent/self") == {"": len(served(host.consul, "GET", "/v1/agent/self"))}
         assert set(by_alloc("/v1/agent/services")) == {""}
 
-        # A script check is the task's, not its executor's.
+        # A script check is the task's, not its executor's. Stopping the job may have cut one short.
         for alloc in allocs:
-            runs = (host.cluster.alloc_dir / alloc / "main/local/checked").read_text().count("\n")
-            assert scrape.sum("proc_scans_total", role="task", alloc_id=alloc) == runs >= 3
+            runs = Counter((host.cluster.alloc_dir / alloc / "main/local/checks").read_text().split())
+            assert (
+                4
+                <= runs["done"]
+                <= scrape.sum("proc_scans_total", role="task", alloc_id=alloc)
+                <= runs["begun"]
+            )
         by_job = scrape.by(
-            "job_consul_requests_total", "nomad_job", role="agent", route="/v1/agent/check/update/:id"
+            "job_consul_requests_total",
+            "nomad_job",
+            role="agent",
+            route="/v1/agent/check/update/:id",
+            code="200",
         )
         assert by_job == {job["ID"]: updates()[alloc] for job, alloc in zip(both, allocs, strict=True)}
 
