@@ -46,7 +46,7 @@ def run(args):
             print(f"  {scenario.jobs[kind]['ID']:<15} {story}")
         window = ["--seconds", str(args.seconds)] if args.seconds else []
         found = show(scenario, "diagnose", *window, meanwhile=lambda: scenario.toggle_eligibility(1)) == 1
-        shown = show(scenario, "top", "--once") == 0
+        shown = show(scenario, "top", "--once", "--by", "job") == 0
         if args.shell:
             print(f"\nThis shell is on the lab's network; Prometheus is at {scenario.prometheus.url}.")
             print("Try `allocscope top` or `nomad status`. Leave the shell to end the demo.", flush=True)
