@@ -132,7 +132,6 @@ def test_a_renamed_binary_is_known_by_its_content(host, tmp_path):
 
 
 def test_containers_under_a_custom_docker_root(host, tmp_path):
-    host.start("/usr/bin/dockerd", uid=0, files=[f"{tmp_path}/docker/volumes/metadata.db"])
     pids = []
     for container, name in [("a" * 64, f"/web-{MINE}"), ("b" * 64, "/other")]:
         config = tmp_path / "docker/containers" / container / "config.v2.json"
@@ -142,4 +141,7 @@ def test_containers_under_a_custom_docker_root(host, tmp_path):
         )
         pids.append(host.start("/usr/bin/containerd-shim-runc-v2", "-id", container, uid=0))
         pids.append(host.start("/app", parent=pids[-1], cgroup=f"/docker/{container}"))
+    # Restarted, and so younger than its containers; and another daemon that has nothing to do with them.
+    host.start("/usr/bin/dockerd", uid=0, files=[f"{tmp_path}/docker/volumes/metadata.db"])
+    host.start("/usr/bin/dockerd", uid=0, files=[f"{tmp_path}/nested/volumes/metadata.db"])
     assert host.owners(*pids) == [Owner("runtime", MINE, "web"), TASK, Owner("runtime"), None]

@@ -12,6 +12,11 @@ from allocscope.nomad import paths
 HOST = 0
 
 
+def _turn(process: Process) -> tuple[bool, Process]:
+    """A restarted dockerd is younger than its containers, yet only it tells where their files are."""
+    return (process.command, process.parent_pid, process.uid) != ("dockerd", 1, 0), process
+
+
 class Adoption:
     """One pass over the process tree, oldest first, so that identity flows from the outside in."""
 
@@ -32,7 +37,7 @@ class Adoption:
         changes = {}
         for process in filter(undecided, processes):
             self._claims.note_agent(process.pid, process.uid, process.command)
-        for process in sorted(processes):
+        for process in sorted(processes, key=_turn):
             parent_id = self._id_of_pid.get(process.parent_pid, HOST)
             if ids.role_of(parent_id) == "task":
                 owner_id = parent_id

@@ -10,6 +10,7 @@ from allocscope.nomad.processes import ProcFs, read_regular_file
 
 _DEFAULT_ROOT = "/var/lib/docker"
 _OPEN_IN_ROOT = "/volumes/metadata.db"
+_MAX_DAEMONS = 16
 _MAX_CONFIG_BYTES = 4 << 20
 _NAME = re.compile(rf"/(?:nomad_init_|(?P<task>.+)-)(?P<alloc_id>{ALLOC_ID})")
 
@@ -48,23 +49,27 @@ def container_of_shim(arguments: list[str]) -> str | None:
 
 
 class Docker:
+    """There may be several daemons, such as one inside a CI container."""
+
     def __init__(self, procfs: ProcFs) -> None:
         self._procfs = procfs
-        self._daemon = os.getpid()
-        self._root = _DEFAULT_ROOT
-        self._root_known = True
+        # Each daemon's data-root, once it has opened it.
+        self._roots: dict[int, str | None] = {}
 
     def started(self, daemon_pid: int) -> None:
-        self._daemon, self._root_known = daemon_pid, False
+        self._roots[daemon_pid] = None
+        if len(self._roots) > _MAX_DAEMONS:
+            ended = (pid for pid in self._roots if not self._procfs.link(pid, "exe"))
+            del self._roots[next(ended, daemon_pid)]
 
     def task_of(self, container_id: str) -> tuple[str, str] | None:
-        if not self._root_known and (
-            root := self._procfs.directory_of_open_file(self._daemon, _OPEN_IN_ROOT)
-        ):
-            self._root, self._root_known = root, True
+        for daemon, root in self._roots.items():
+            self._roots[daemon] = root or self._procfs.directory_of_open_file(daemon, _OPEN_IN_ROOT)
+        places = [(daemon, root) for daemon, root in self._roots.items() if root]
         # With live-restore, containers outlive the daemon.
-        for pid in (self._daemon, os.getpid()):
-            path = self._procfs.path(pid, f"{self._root}/containers/{container_id}/config.v2.json")
+        places += [(os.getpid(), root) for root in {_DEFAULT_ROOT, *(root for _, root in places)}]
+        for pid, root in places:
+            path = self._procfs.path(pid, f"{root}/containers/{container_id}/config.v2.json")
             if config := read_regular_file(path, _MAX_CONFIG_BYTES):
                 return parse_container(config)
         return None
