@@ -8,7 +8,7 @@ from tests.lab.agent import ALLOCSCOPE
 from tests.lab.nomad import Cluster
 from tests.lab.sandbox import Lab
 
-RUNS = 5
+RUNS = 3
 WINDOW = "--seconds=1"
 
 

@@ -1,7 +1,8 @@
 """What the agent costs beside real allocations: CPU, memory and time to start, beside its peers.
 
 Nomad 1.3.14 runs the allocations, ten to a job, because its helpers are small enough for 500. Scrapes ask
-for gzip as Prometheus does. CPU is the whole process's, user and kernel.
+for gzip as Prometheus does. CPU is the whole process's, user and kernel. The probes' time is the kernel's own
+statistic, which overstates it: taking it slows each run, and the walk over tasks is in the process's time too.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from tests.lab.nomad import Cluster
 from tests.lab.sandbox import CHECKOUT, Lab
 
 SCRAPE_SECONDS = 15
+HEADING = ("Measure", "allocscope", "Peer", "Its figure", "Ratio")
 PUBLISH = "telemetry { prometheus_metrics = true  publish_allocation_metrics = true }"
 
 
@@ -57,7 +59,7 @@ def core_percent(lab, url, cost, periods):
         before, started = cost(), time.monotonic()
         if url:
             fetch(lab, url)
-        time.sleep(SCRAPE_SECONDS - (time.monotonic() - started))
+        time.sleep(max(0, started + SCRAPE_SECONDS - time.monotonic()))
         shares.append(100 * (cost() - before) / (time.monotonic() - started))
     return shares
 
@@ -75,7 +77,8 @@ def nomads_own_metrics(lab, cluster, periods):
     return [on - off for on, off in zip(*shares, strict=True)]
 
 
-def compare(lab, cluster, allocations, periods):
+def compare(lab, allocations, periods):
+    """Prints a table, and returns the agent's total CPU."""
     agent = Allocscope(lab)
     starts = [start_seconds(lab, agent, allocations) for _ in range(5)]
     with ProcessExporter(lab) as exporter:
@@ -88,28 +91,24 @@ def compare(lab, cluster, allocations, periods):
         exporter_total = core_percent(lab, f"{exporter.url}/metrics", lambda: cpu_seconds(exporter.pid), 1)
     url = f"{agent.url}/metrics"
     with measure.bpf_statistics():
-        # The walks over tasks run inside the process, and so count twice.
-        total = core_percent(
-            lab, url, lambda: cpu_seconds(agent.pid) + measure.bpf_seconds(agent.pid), periods
-        )
+        probes = []
+
+        def cost():
+            probes.append(measure.bpf_seconds(agent.pid))
+            return cpu_seconds(agent.pid) + probes[-1]
+
+        total = core_percent(lab, url, cost, periods)
+    in_probes = [
+        100 * (end - start) / SCRAPE_SECONDS for start, end in zip(probes[::2], probes[1::2], strict=True)
+    ]
     series = sum(map(len, Scrape(gzip.decompress(fetch(lab, url)).decode()).samples.values()))
     rss, maps = rss_megabytes(agent.pid), map_megabytes(agent.pid)
     with Bpftrace(lab) as bpftrace:
         traced = rss_megabytes(bpftrace.pid) + map_megabytes(bpftrace.pid)
-    print(f"{allocations} allocations, {series:,} series\n", flush=True)
-    subprocess.run(
-        lab.command([sys.executable, "-m", "tests.bench.views", f"--agent={agent.url}"], cwd=CHECKOUT)
-    )
-    print()
-    agent.stop()
-    print_table(
-        ["Command, with no agent running", "Time"], *commands.rows(lab, commands.probing_commands(cluster))
-    )
-    hooks.report(hooks.measure(lab, 3, hooks.TOOLS, hooks.OPERATIONS))
-    nomads = nomads_own_metrics(lab, cluster, periods)
     memory = f"{rss + maps:.1f} MB ({rss:.1f} + {maps:.1f})"
+    print(f"### {allocations} allocations, {series:,} series\n")
     print_table(
-        ["Measure", "allocscope", "Peer", "Its figure", "Ratio"],
+        HEADING,
         [
             "CPU per scrape",
             figure(ours, "ms", 1),
@@ -117,22 +116,23 @@ def compare(lab, cluster, allocations, periods):
             figure(theirs, "ms"),
             ratio(ours, theirs),
         ],
-        *[
-            [
-                "Total CPU, of a core",
-                figure(total, "%", 2),
-                peer,
-                figure(shares, "%", 2),
-                ratio(total, shares),
-            ]
-            for peer, shares in (("process-exporter", exporter_total), ("Nomad's own metrics", nomads))
-        ],
+        total_row(total, "process-exporter", exporter_total),
+        ["Of it, in the probes", figure(in_probes, "%", 2), "", "", ""],
         *[
             ["RSS and maps", memory, peer, f"{megabytes:.1f} MB", ratio([rss + maps], [megabytes])]
             for peer, megabytes in (("bpftrace", traced), ("process-exporter", exporter_rss))
         ],
         ["Start to first good scrape", figure(starts, "s", 2), "", "", ""],
     )
+    views = [sys.executable, "-m", "tests.bench.views", f"--agent={agent.url}"]
+    subprocess.run(lab.command(views, cwd=CHECKOUT), check=True)
+    print()
+    agent.stop()
+    return total
+
+
+def total_row(ours, peer, theirs):
+    return ["Total CPU, of a core", figure(ours, "%", 2), peer, figure(theirs, "%", 2), ratio(ours, theirs)]
 
 
 def grow(cluster, allocations, running):
@@ -151,7 +151,13 @@ def main():
         cluster = Cluster(lab, "1.3.14")
         for running, allocations in zip([0, *args.allocations], args.allocations, strict=False):
             grow(cluster, allocations, running)
-            compare(lab, cluster, allocations, args.periods)
+            total = compare(lab, allocations, args.periods)
+            nomads = nomads_own_metrics(lab, cluster, args.periods)
+            print_table(HEADING, total_row(total, "Nomad's own metrics", nomads))
+            hooks.report(hooks.measure(lab, 3, hooks.TOOLS, hooks.OPERATIONS))
+            print_table(
+                ["Command, with no agent", "Time"], *commands.rows(lab, commands.probing_commands(cluster))
+            )
 
 
 if __name__ == "__main__":
