@@ -2,7 +2,7 @@
 
 Nomad 1.3.14 runs the allocations, ten to a job, because its helpers are small enough for 500. Scrapes ask
 for gzip as Prometheus does. CPU is the whole process's, user and kernel. The probes' time is the kernel's own
-statistic, which overstates it: taking it slows each run, and the walk over tasks is in the process's time too.
+statistic, which overstates it: taking it slows each run, and the walk over tasks counts twice.
 """
 
 import argparse
