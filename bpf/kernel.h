@@ -118,6 +118,9 @@ struct sched_info {
 struct task_io_accounting {
 	u64 read_bytes, write_bytes;
 };
+struct nsproxy {
+	struct mnt_namespace *mnt_ns;
+};
 struct task_struct {
 	struct thread_info thread_info;
 	u32 flags;
@@ -129,6 +132,7 @@ struct task_struct {
 	struct hlist_node pid_links[4];
 	struct list_head thread_node;
 	struct completion *vfork_done;
+	struct nsproxy *nsproxy;
 	u64 start_time;
 	const struct cred *cred;
 	char comm[16];

@@ -118,6 +118,9 @@ INLINE bool enter_container(struct task_struct *task, u32 runtime)
 
 	if (!read_container_id(&id, READ(groups->dfl_cgrp)) && !read_container_id(&id, READ(memory->cgroup)))
 		return false;
+	/* `runc init` may be in the cgroup already when it execs, but is not yet in the container's namespaces. */
+	if (READ(READ(task->nsproxy)->mnt_ns) == READ(READ(task->real_parent->nsproxy)->mnt_ns))
+		return false;
 	u32 *known = bpf_map_lookup_elem(&containers, &id);
 	if (known) {
 		set_identity(task, *known, false);
