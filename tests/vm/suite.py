@@ -24,6 +24,7 @@ SERVICE, SIGNALS = "tests/vm/inside/test_service.py", "tests/vm/inside/test_sign
 NOT_IN_GUEST = {
     "tests/live/test_dashboards.py": "tests PromQL on loads that need a CPU at full speed",
     "tests/live/test_explain.py": "needs BCC; test_explain_probe.py covers the kernel's side",
+    "tests/live/test_usage.py::test_core_hertz_follows": "reserves a core, and the guest has no other",
 }
 
 

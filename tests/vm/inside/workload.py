@@ -13,14 +13,15 @@ ROUTE = "/v1/agent/services"
 REQUESTS, FSYNCS, FDATASYNCS, SCANS, OPENS = 2, 1, 2, 4, 5
 WRITTEN_BYTES = 2**20
 
-# Each step is a process of its own, that has ended before the next scrape.
-ROUND = "; ".join(
+# Each step is a process of its own, that has ended before the next scrape. A round counts only if its steps
+# succeed. None opens a device: on cgroup v2, Nomad 1.3 can take those away from a running task.
+ROUND = " && ".join(
     [
         'cd "$NOMAD_TASK_DIR"',
         *[f"printf {REQUEST!r} | /bin/busybox nc {ADDRESS} 8500 >> replies"] * REQUESTS,
-        *[f"/bin/busybox dd if=/dev/zero of=data bs={WRITTEN_BYTES} count=1 conv=fsync"] * FSYNCS,
+        *[f"/bin/busybox dd if=/bin/busybox of=data bs={WRITTEN_BYTES} count=1 conv=fsync"] * FSYNCS,
         *["/bin/busybox sync -d data"] * FDATASYNCS,
-        *["/bin/busybox ls /proc"] * SCANS,
+        *["{ /bin/busybox ls /proc; true; }"] * SCANS,
         *["/bin/busybox cat /proc/$$/stat"] * OPENS,
         "printf . >> rounds",
     ]
