@@ -16,13 +16,16 @@ from tests.lab import programs
 from tests.vm import guest, image
 
 RESULTS = image.CHECKOUT / "build/vm"
-TIMEOUT_SECONDS = 40 * 60
+TIMEOUT_SECONDS = 60 * 60
 PYTEST = ["pytest", "-v", "--tb=short", "--durations=10", "-p", "no:cacheprovider"]
 SERVICE, SIGNALS = "tests/vm/inside/test_service.py", "tests/vm/inside/test_signals.py"
 
 # Live tests that can mean nothing in the guest, and why.
 NOT_IN_GUEST = {
-    "tests/live/test_dashboards.py": "tests PromQL on loads that need a CPU at full speed",
+    **dict.fromkeys(
+        ("tests/live/test_dashboards.py", "tests/live/test_demo.py", "tests/live/test_diagnose.py"),
+        "judge the rates of the demo's loads, which need a CPU at full speed",
+    ),
     "tests/live/test_explain.py": "needs BCC; test_explain_probe.py covers the kernel's side",
     "tests/live/test_usage.py::test_core_hertz_follows": "reserves a core, and the guest has no other",
     "tests/live/test_usage.py::test_node_sums_equal": "holds only until an owner expires, after 5 minutes",
