@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 import os
 import select
@@ -38,6 +39,8 @@ TICK_SECONDS = 1
 # Without scrapes the kernel's tables still have to be emptied of what has ended.
 UNSCRAPED_SECONDS = 65
 SWEEP_SECONDS = 10
+# Memory goes back to the system when half of the owners, and this many more, have gone.
+SPARE_OWNERS = 20
 
 
 class ProbeStatus(NamedTuple):
@@ -57,6 +60,7 @@ class Collector:
         self.registry = Registry(self.ledger)
         self.probes: list[ProbeStatus] = []
         self._signals: list[CountingProbe] = []
+        self._most_owners = 0
         self._dropped: dict[str, int] = {}
         self._last_reading = self._last_sweep = self.last_tick = time.monotonic()
         with contextlib.ExitStack() as cleanup:
@@ -160,6 +164,13 @@ class Collector:
                 signal.forget(retired)
         self._owners.starts.expire()
         self.ledger.expire()
+        self._most_owners = max(self._most_owners, self.ledger.owners())
+        if self.ledger.owners() + SPARE_OWNERS < self._most_owners / 2:
+            self._most_owners = 0
+            self.ledger.compact()
+            # A full collection also empties the interpreter's free lists, which pin whole arenas.
+            gc.collect()
+            allocator.trim()
 
     def _publish_health(self) -> None:
         up = {(probe.name, probe.hook): not probe.error for probe in self.probes} | self._inventory.probes()

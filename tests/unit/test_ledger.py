@@ -63,6 +63,16 @@ def test_each_level_expires_in_its_time(book, clock):
     assert set(scrape(book).samples) == {"node_proc_scans_total"}
 
 
+def test_compacting_keeps_every_series_and_its_cells(book):
+    book.place({"a1": JOB})
+    cell = book.cell(book.account(WEB), metrics.PROC_SCANS)
+    cell.add(1)
+    book.compact()
+    cell.add(1)
+    book.charge(metrics.PROC_SCANS, WEB, 1)
+    assert levels(book) == [3, 3, 3]
+
+
 def test_a_gauge_falls_to_zero_at_every_level(book):
     book.place({"a1": JOB})
     book.gauge(metrics.CPU_RESERVED, {WEB: 5})

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from allocscope.attribution.owner import Job, Owner, Role
 from allocscope.exporter.labels import label_text
@@ -16,6 +17,14 @@ MAX_PLAIN_SERIES = 20_000
 
 # Rendered labels to value. Plain dicts of integers keep a series near 100 bytes and let C code render them.
 Series = dict[bytes, int]
+
+
+def shrink(*tables: dict[Any, Any]) -> None:
+    """A dict keeps the room of its deleted entries until it is filled anew."""
+    for table in tables:
+        entries = table.copy()
+        table.clear()
+        table.update(entries.items())
 
 
 class Sums:
@@ -251,6 +260,14 @@ class Ledger:
                     del series[key]
         self._expire_job_counters(now)
         self._keys.clear()
+
+    def owners(self) -> int:
+        return len(self._accounts)
+
+    def compact(self) -> None:
+        shrink(self._accounts, self._accounts_of, self._jobs)
+        for sums in self.owned.values():
+            shrink(sums.cells, sums.owner, sums.job)
 
     def _expire_job_counters(self, now: float) -> None:
         if not self._job_counters:
