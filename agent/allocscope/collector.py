@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from allocscope import __version__
@@ -120,15 +121,28 @@ class Collector:
                     on_tick()
 
     def _load_probes(self, settings: Settings) -> None:
-        for kind in KERNEL_PROBES:
-            if kind.name in settings.collectors:
+        errors: dict[str, str] = {}
+        kinds = [kind for kind in KERNEL_PROBES if kind.name in settings.collectors]
+        loaded = []
+        # The kernel verifies the probes while Python reads /proc.
+        with ThreadPoolExecutor(1) as pool:
+            adoption = pool.submit(self._owners.adopt_older_processes)
+            for kind in kinds:
                 try:
-                    signal = kind(self.loader, self.registry, self._owners, settings)
+                    loaded.append(kind(self.loader, self.registry, self._owners, settings))
                 except UserError as error:
-                    self.probes.append(ProbeStatus(kind.name, "none", str(error)))
-                else:
-                    self._signals.append(signal)
-                    self.probes.append(ProbeStatus(kind.name, signal.hook))
+                    errors[kind.name] = str(error)
+        adoption.result()
+        for signal in loaded:
+            try:
+                signal.attach()
+                self._signals.append(signal)
+            except UserError as error:
+                errors[signal.name] = str(error)
+        hooks = {signal.name: signal.hook for signal in self._signals}
+        self.probes = [
+            ProbeStatus(kind.name, hooks.get(kind.name, "none"), errors.get(kind.name)) for kind in kinds
+        ]
         probe = self._owners.probe
         usage = next((signal for signal in self._signals if isinstance(signal, Usage)), None)
         walk = usage.walk if usage else probe.iterator("take_census")

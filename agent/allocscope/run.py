@@ -34,6 +34,8 @@ def main(args: argparse.Namespace) -> int:
     settings = from_arguments(args)
     logging.basicConfig(level=settings.log_level.upper(), format="%(levelname)s %(message)s")
     allocator.keep_small()
+    # Starting makes many objects that stay for good, and need never be searched for cycles.
+    gc.disable()
     with contextlib.ExitStack() as cleanup:
         # Binding comes first, so that a port in use is reported before anything is attached.
         server = Server(
@@ -47,8 +49,8 @@ def main(args: argparse.Namespace) -> int:
         finally:
             cleanup.callback(server.close)
         _report(collector, server.url)
-        # What exists now stays for good, and need not be searched for cycles again.
         gc.freeze()
+        gc.enable()
         server.start()
         notify.notify("READY=1")
         watched = notify.watchdog_seconds() is not None

@@ -16,13 +16,16 @@ from tests.lab import flood
 from tests.lab.agent import Allocscope
 from tests.lab.sandbox import Lab
 
+OTHER_PROBES = "allocscope without its Consul probe"
 TOOLS = {
     "nothing": lambda _: nullcontext(),
     "allocscope": Allocscope,
+    OTHER_PROBES: lambda lab: Allocscope(lab, "--no-collector.consul"),
     "bpftrace": Bpftrace,
     "tcpdump": Tcpdump,
     "empty program": empty_tracepoints,
 }
+ACTIONS_OF = {"tcpdump": ["consul"], OTHER_PROBES: ["consul", "round-trip", "bulk"]}
 # The action in flood.py, and how many make a batch.
 OPERATIONS = {
     "Consul request": ("consul", 100),
@@ -45,7 +48,7 @@ def measure(lab, rounds, tools, operations):
         for tool, start in tools.items():
             with start(lab) as running:
                 for name, (action, batch) in operations.items():
-                    if tool != "tcpdump" or action == "consul":
+                    if action in ACTIONS_OF.get(tool, [action]):
                         argv = ["taskset", "-c", "1", *flood.command("bench", action, batch, batches=200)]
                         times[name][tool].append(float(lab.run(argv).stdout))
             if tool == "bpftrace" and operations == OPERATIONS:
@@ -57,16 +60,21 @@ def measure(lab, rounds, tools, operations):
 
 
 def report(times):
-    rows = []
+    rows, consul_rows = [], []
     for name, by_tool in times.items():
         bare = by_tool.pop("nothing")
         added = {tool: [a - b for a, b in zip(each, bare, strict=True)] for tool, each in by_tool.items()}
         ours, floor = added.pop("allocscope"), added.pop("empty program", None)
+        if others := added.pop(OTHER_PROBES, None):
+            alone = [a - b for a, b in zip(ours, others, strict=True)]
+            consul_rows.append([f"{name}: the Consul probe's part", "", figure(alone, ""), "", ""])
         peers = [f"{tool} {figure(each, '')}: {ratio(ours, each)}" for tool, each in added.items()]
         bare_median = f"{statistics.median(bare):,.0f}"
         rows.append([name, bare_median, figure(ours, ""), floor and figure(floor, ""), "; ".join(peers)])
     print_table(
-        ["Operation, in ns", "Bare", "allocscope adds", "Empty program adds", "Peer adds: ratio"], *rows
+        ["Operation, in ns", "Bare", "allocscope adds", "Empty program adds", "Peer adds: ratio"],
+        *rows,
+        *consul_rows,
     )
 
 

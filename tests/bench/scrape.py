@@ -37,19 +37,22 @@ def scrape_milliseconds(lab, service):
 def start_seconds(lab, agent, allocations):
     """From the exec to a scrape that names every task and every job."""
     agent.stop()
-    started = time.perf_counter()
-    agent.process = agent.launch()
+    # Entering the lab takes a while on a busy host, and is no part of the start.
+    argv, stamp = agent.argv, lab.directory / "started"
+    agent.argv = ["bash", "-c", f'echo $EPOCHREALTIME > {stamp}; exec "$@"', "bash", *argv]
+    agent.process, agent.argv = agent.launch(), argv
     while True:
         try:
-            text = gzip.decompress(fetch(lab, f"{agent.url}/metrics"))
+            page, arrived = fetch(lab, f"{agent.url}/metrics"), time.time()
         except OSError:
-            time.sleep(0.01)
+            time.sleep(0.05)
             continue
+        text = gzip.decompress(page)
         if (
             min(text.count(b'process_info{role="task"'), text.count(b"\nallocscope_alloc_info{"))
             >= allocations
         ):
-            return time.perf_counter() - started
+            return arrived - float(stamp.read_text())
 
 
 def core_percent(lab, url, cost, periods):

@@ -41,7 +41,9 @@ class Loader:
         self.objects: list[BpfObject] = []
         self.hooks: dict[str, Hook] = {}
 
-    def load(self, name: str, configure: Callable[[BpfObject], None] = lambda _: None) -> BpfObject:
+    def load(
+        self, name: str, configure: Callable[[BpfObject], None] = lambda _: None, *, hook_now: bool = True
+    ) -> BpfObject:
         """Load bpf/<name>.bpf.c and attach its system-call handlers. The caller attaches the rest."""
         *preferred, last = product(self._candidates, (True, False) if self._casts else (False,))
         forbidden = None
@@ -49,18 +51,25 @@ class Loader:
             if hook == forbidden:
                 continue
             try:
-                probe = self._load(name, configure, hook, casts)
+                probe = self._load(name, configure, hook, casts, hook_now)
                 break
             except BpfError as error:
                 log.debug("%s (hook %s, casts %s)", error, hook, casts)
                 forbidden = hook if error.errno == errno.EPERM and hook == "fentry" else None
         else:
             hook, casts = last
-            probe = self._load(name, configure, hook, casts)
+            probe = self._load(name, configure, hook, casts, hook_now)
         # What the kernel refused the first probe, it will refuse the others.
         if self.objects[0] is probe:
             self._candidates, self._casts = self._candidates[self._candidates.index(hook) :], casts
         return probe
+
+    def hook_calls(self, probe: BpfObject) -> None:
+        for handler in _handlers(probe):
+            if self.hooks[probe.name] == "fentry":
+                probe.attach(handler[0])
+            else:
+                self._dispatch_to(probe, handler)
 
     def unload(self, probe: BpfObject) -> None:
         for (table, slot), holder in list(self._slots.items()):
@@ -76,7 +85,9 @@ class Loader:
         while self.objects:
             self.unload(self.objects[-1])
 
-    def _load(self, name: str, configure: Callable[[BpfObject], None], hook: Hook, casts: bool) -> BpfObject:
+    def _load(
+        self, name: str, configure: Callable[[BpfObject], None], hook: Hook, casts: bool, hook_now: bool
+    ) -> BpfObject:
         probe = BpfObject(name, casts=casts)
         self.objects.append(probe)
         try:
@@ -88,12 +99,10 @@ class Loader:
             # The first probe makes the shared maps, and outlives the others.
             if len(self.objects) == 1:
                 self._shared = {name: probe.map(name) for name in _SHARED_MAPS if name in probe.maps}
-            for handler in _handlers(probe):
+            if _handlers(probe):
                 self.hooks[name] = hook
-                if hook == "fentry":
-                    probe.attach(handler[0])
-                else:
-                    self._dispatch_to(probe, handler)
+            if hook_now:
+                self.hook_calls(probe)
         except BaseException:
             self.unload(probe)
             raise
@@ -131,7 +140,7 @@ class Loader:
             self._slots[table.name, slot] = probe
         if side not in self._dispatched:
             self._dispatcher = self._dispatcher or self._load(
-                "dispatch", _configure_dispatcher, "tracepoint", False
+                "dispatch", _configure_dispatcher, "tracepoint", False, False
             )
             self._dispatcher.attach(f"dispatch_{side}")
             self._dispatched.add(side)

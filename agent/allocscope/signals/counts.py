@@ -27,16 +27,21 @@ class CountingProbe:
         self.ledger = registry.ledger
         self.owners = owners
         self.settings = settings
-        self.probe = loader.load(self.name, self.configure)
-        try:
-            self.start()
-        except BaseException:
-            loader.unload(self.probe)
-            raise
+        self._loader = loader
+        self.probe = loader.load(self.name, self.configure, hook_now=False)
         self.hook = self.hook or loader.hooks[self.name]
         self._table, self._spill = self.probe.map("rows"), self.probe.map("spill")
         self._row = struct.Struct(f"{self._table.value_size // 8}Q")
         self._rows = Rows(registry, self.route)
+
+    def attach(self) -> None:
+        """Counting begins here, so every process must have its owner by now."""
+        try:
+            self._loader.hook_calls(self.probe)
+            self.start()
+        except BaseException:
+            self._loader.unload(self.probe)
+            raise
 
     def configure(self, probe: BpfObject) -> None:
         """Called before the load."""

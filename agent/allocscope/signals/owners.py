@@ -56,6 +56,8 @@ class Owners:
         }
         registry.on_unknown = self._explain
         probe.attach("classify", "inherit")
+
+    def adopt_older_processes(self) -> None:
         self._adopt(everything=True)
 
     @property
