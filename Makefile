@@ -23,10 +23,13 @@ define apt-install
 	fi
 endef
 
-run: ## start the agent (root); pass flags as ARGS="..."
+$(RUN_VENV)/installed: pyproject.toml $(wildcard bpf/*) $(shell find agent -name '*.py')
 	$(call apt-install,python3-venv libbpf1 clang)
-	@test -x $(RUN_VENV)/bin/pip || $(PYTHON) -m venv $(RUN_VENV)
-	@$(RUN_VENV)/bin/pip install -q .
+	test -x $(RUN_VENV)/bin/pip || $(PYTHON) -m venv $(RUN_VENV)
+	$(RUN_VENV)/bin/pip install -q .
+	touch $@
+
+run: $(RUN_VENV)/installed ## start the agent (root); pass flags as ARGS="..."
 	exec $(RUN_VENV)/bin/allocscope run $(ARGS)
 
 system-packages:

@@ -6,6 +6,7 @@ round's figure with nothing attached.
 """
 
 import argparse
+import os
 import statistics
 from collections import defaultdict
 from contextlib import nullcontext
@@ -16,6 +17,7 @@ from tests.lab import flood
 from tests.lab.agent import Allocscope
 from tests.lab.sandbox import Lab
 
+CORE = max(os.sched_getaffinity(0))
 OTHER_PROBES = "allocscope without its Consul probe"
 TOOLS = {
     "nothing": lambda _: nullcontext(),
@@ -49,7 +51,7 @@ def measure(lab, rounds, tools, operations):
             with start(lab) as running:
                 for name, (action, batch) in operations.items():
                     if action in ACTIONS_OF.get(tool, [action]):
-                        argv = ["taskset", "-c", "1", *flood.command("bench", action, batch, batches=200)]
+                        argv = ["taskset", "-c", CORE, *flood.command("bench", action, batch, batches=200)]
                         times[name][tool].append(float(lab.run(argv).stdout))
             if tool == "bpftrace" and operations == OPERATIONS:
                 # A peer that saw nothing would look cheap.
@@ -70,7 +72,9 @@ def report(times):
             consul_rows.append([f"{name}: the Consul probe's part", "", figure(alone, ""), "", ""])
         peers = [f"{tool} {figure(each, '')}: {ratio(ours, each)}" for tool, each in added.items()]
         bare_median = f"{statistics.median(bare):,.0f}"
-        rows.append([name, bare_median, figure(ours, ""), floor and figure(floor, ""), "; ".join(peers)])
+        rows.append(
+            [name, bare_median, figure(ours, ""), figure(floor, "") if floor else "", "; ".join(peers)]
+        )
     print_table(
         ["Operation, in ns", "Bare", "allocscope adds", "Empty program adds", "Peer adds: ratio"],
         *rows,
