@@ -53,7 +53,12 @@ def test_registration_checks_and_deregistration_carry_their_allocation(lab, vers
         )
         return every - refused
 
+    def runs_of(alloc):
+        return Counter((host.cluster.alloc_dir / alloc / "main/local/checks").read_text().split())
+
     wait_for(lambda: all(updates()[alloc] >= 4 for alloc in allocs), "updates of each check")
+    # On a slow machine, there can be more updates than finished runs.
+    wait_for(lambda: all(runs_of(alloc)["done"] >= 4 for alloc in allocs), "runs of each check")
     with host.another_agent() as late:
 
         def check_late(scrape):
@@ -83,7 +88,7 @@ def test_registration_checks_and_deregistration_carry_their_allocation(lab, vers
 
         # A script check is the task's, not its executor's. Stopping the job may have cut one short.
         for alloc in allocs:
-            runs = Counter((host.cluster.alloc_dir / alloc / "main/local/checks").read_text().split())
+            runs = runs_of(alloc)
             assert (
                 4
                 <= runs["done"]
