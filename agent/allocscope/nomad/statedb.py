@@ -22,6 +22,7 @@ from allocscope.nomad.allocation import (
     WireTaskState,
 )
 from allocscope.nomad.bolt import Item, Moved, Snapshot, Unreadable, leaf_items, root_page
+from allocscope.nomad.paths import ALLOC_ID
 
 Cause = Literal["task", "alloc"]
 
@@ -33,7 +34,7 @@ SETTLE_SECONDS = 10
 # A scan gives up when this many commits in a row each left it no time to read one allocation.
 MAX_STALLS = 50
 
-_ALLOC_ID = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_ALLOC_ID = re.compile(ALLOC_ID.encode())
 _TASK_PREFIX = b"task-"
 _DAMAGE = (Unreadable, Inconsistent, msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
