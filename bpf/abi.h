@@ -66,7 +66,6 @@ HELPER(1, void *, bpf_map_lookup_elem, void *map, const void *key);
 HELPER(2, long, bpf_map_update_elem, void *map, const void *key, const void *value, u64 flags);
 HELPER(3, long, bpf_map_delete_elem, void *map, const void *key);
 HELPER(5, u64, bpf_ktime_get_ns, void);
-HELPER(12, long, bpf_tail_call, void *context, void *programs, u32 index);
 HELPER(26, long, bpf_skb_load_bytes, const void *packet, u32 offset, void *to, u32 size);
 HELPER(107, void *, bpf_sk_storage_get, void *map, void *socket, void *initial, u64 flags);
 HELPER(112, long, bpf_probe_read_user, void *to, u32 size, const void *from);

@@ -6,9 +6,19 @@
 #pragma once
 #include "kernel.h"
 
-/* A slot is a call's number, after all native ones for a 32-bit task. A second handler has a later slot. */
-#define CALLS 512
-#define SLOTS (2 * CALLS)
+/* In the order of kernel/syscalls.py. A call's second handler lies SLOTS further on. */
+enum {
+	NO_SLOT,
+	SLOT_openat,
+	SLOT_fsync,
+	SLOT_fdatasync,
+	SLOT_getdents64,
+	SLOT_pwrite64,
+	SLOT_getdents,
+	SLOT_open,
+	SLOT_openat2,
+	SLOTS
+};
 MAP(on_enter, MAP_PROG_ARRAY, u32, u32, SLOTS, 0);
 MAP(on_exit, MAP_PROG_ARRAY, u32, u32, 2 * SLOTS, 0);
 
@@ -32,12 +42,15 @@ MAP(on_exit, MAP_PROG_ARRAY, u32, u32, 2 * SLOTS, 0);
 		loaded_; \
 	})
 
-INLINE void call_handler(void *context, void *handlers, u32 number, u32 first_slot)
-{
-	if (number < CALLS)
-		bpf_tail_call(context, handlers,
-			      first_slot + number + (IS_32_BIT(bpf_get_current_task_btf()) ? CALLS : 0));
-}
+/*
+ * A tail call (helper 12). Where its slot is a constant, the kernel makes it a direct jump, which is spared the
+ * defences against branch speculation. From C, the compiler would merge several into one with a variable slot.
+ */
+#define JUMP(context, handlers, slot) \
+	asm volatile("r1 = %0; r2 = %1; r3 = %2; call 12" \
+		     : \
+		     : "r"(context), "r"(handlers), "i"(slot) \
+		     : "r0", "r1", "r2", "r3", "r4", "r5")
 
 #define PROGRAM(section, name, body) \
 	SEC(section) int name(u64 *context) \
@@ -61,5 +74,4 @@ INLINE void call_handler(void *context, void *handlers, u32 number, u32 first_sl
 /* void handler(struct pt_regs *, long result) */
 #define ON_EXIT(call, handler) EXIT_PROGRAMS(call, handler, )
 /* For a call that a probe loaded later may want too. */
-#define ON_SHARED_EXIT(call, handler) \
-	EXIT_PROGRAMS(call, handler, call_handler(context, &on_exit, CALL_NUMBER(registers), SLOTS))
+#define ON_SHARED_EXIT(call, handler) EXIT_PROGRAMS(call, handler, JUMP(context, &on_exit, SLOTS + SLOT_##call))

@@ -25,8 +25,8 @@ def _handlers(probe: BpfObject) -> list[re.Match[str]]:
     return [match for name in probe.programs if (match := _HANDLER.fullmatch(name))]
 
 
-def _configure_dispatcher(probe: BpfObject) -> None:
-    probe.set_constants("settings", syscalls.watched_numbers())
+def _as_it_is(probe: BpfObject) -> None:
+    pass
 
 
 class Loader:
@@ -42,7 +42,7 @@ class Loader:
         self.hooks: dict[str, Hook] = {}
 
     def load(
-        self, name: str, configure: Callable[[BpfObject], None] = lambda _: None, *, hook_now: bool = True
+        self, name: str, configure: Callable[[BpfObject], None] = _as_it_is, *, hook_now: bool = True
     ) -> BpfObject:
         """Load bpf/<name>.bpf.c and attach its system-call handlers. The caller attaches the rest."""
         *preferred, last = product(self._candidates, (True, False) if self._casts else (False,))
@@ -133,14 +133,20 @@ class Loader:
     def _dispatch_to(self, probe: BpfObject, handler: re.Match[str]) -> None:
         side = "enter" if handler["side"] == "in" else "exit"
         table = self._shared[f"on_{side}"]
-        for entry in syscalls.entries(handler["call"]).values():
-            slot = entry.slot + (syscalls.SECOND_HANDLER if (table.name, entry.slot) in self._slots else 0)
-            if not table.put(struct.pack("I", slot), struct.pack("I", probe.program_fd(handler[0]))):
-                raise BpfError(f"hook {handler['call']}", errno.EINVAL)
-            self._slots[table.name, slot] = probe
+        slot = syscalls.SLOTS[handler["call"]]
+        if (table.name, slot) in self._slots:
+            slot += syscalls.SECOND_HANDLER
+        self._slots[table.name, slot] = probe
+        routes = b"".join(
+            syscalls.routes(taken for name, taken in self._slots if name == each)
+            for each in ("on_enter", "on_exit")
+        )
+        self._dispatcher = self._dispatcher or self._load("dispatch", _as_it_is, "tracepoint", False, False)
+        if not (
+            table.put(struct.pack("I", slot), struct.pack("I", probe.program_fd(handler[0])))
+            and self._dispatcher.map(".data.routes").put(bytes(4), routes)
+        ):
+            raise BpfError(f"hook {handler['call']}", errno.EINVAL)
         if side not in self._dispatched:
-            self._dispatcher = self._dispatcher or self._load(
-                "dispatch", _configure_dispatcher, "tracepoint", False, False
-            )
             self._dispatcher.attach(f"dispatch_{side}")
             self._dispatched.add(side)

@@ -1,14 +1,18 @@
 """The system calls that are watched: their numbers, and the kernel functions behind them."""
 
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
-SLOTS_FOR_32_BIT = 512  # CALLS in bpf/syscall.h
-SECOND_HANDLER = 2 * SLOTS_FOR_32_BIT
+# Where each call's handler lies in the tables of bpf/syscall.h. The commonest calls are tried first.
+_ORDER = ("openat", "fsync", "fdatasync", "getdents64", "pwrite64", "getdents", "open", "openat2")
+SLOTS = {call: slot for slot, call in enumerate(_ORDER, start=1)}
+SECOND_HANDLER = len(SLOTS) + 1
+_NUMBERS = 512
 
 
 class Entry(NamedTuple):
-    slot: int
+    number: int
     function: str
 
 
@@ -39,13 +43,16 @@ def entries(call: str) -> dict[int, Entry]:
     """The ways into a call on this machine, by the caller's word size."""
     x86 = os.uname().machine == "x86_64"
     native, compat = (_X86_64 if x86 else _AARCH64)[call]
-    found = {32: Entry(SLOTS_FOR_32_BIT + compat[0], f"__{'ia32' if x86 else 'arm64'}_{compat[1]}")}
+    found = {32: Entry(compat[0], f"__{'ia32' if x86 else 'arm64'}_{compat[1]}")}
     if native:
         found[64] = Entry(native[0], f"__{'x64' if x86 else 'arm64'}_{native[1]}")
     return found
 
 
-def watched_numbers() -> bytes:
-    """A flag for each number."""
-    numbers = {entry.slot % SLOTS_FOR_32_BIT for call in _X86_64 for entry in entries(call).values()}
-    return bytes(number in numbers for number in range(SLOTS_FOR_32_BIT))
+def routes(hooked_slots: Iterable[int]) -> bytes:
+    """One of the two tables in bpf/dispatch.bpf.c."""
+    table = bytearray(2 * _NUMBERS)
+    for slot in hooked_slots:
+        for bits, entry in entries(_ORDER[slot % SECOND_HANDLER - 1]).items():
+            table[2 * entry.number + (bits == 32)] = slot % SECOND_HANDLER
+    return bytes(table)
