@@ -2,22 +2,24 @@
 
 Tools take turns, round after round. In each turn a process pinned to one core repeats an operation in short
 batches, and its CPU time for the quickest tenth of them counts. What a tool adds is that, less the same
-round's figure with nothing attached.
+round's figure with nothing attached. One process serves every turn: two differ by more than a probe costs.
 """
 
 import argparse
 import os
 import statistics
+import subprocess
 from collections import defaultdict
 from contextlib import nullcontext
 
 from tests.bench.measure import figure, print_table, ratio
-from tests.bench.tools import Bpftrace, Tcpdump, empty_tracepoints
+from tests.bench.tools import Bpftrace, Tcpdump, empty_programs
 from tests.lab import flood
 from tests.lab.agent import Allocscope
 from tests.lab.sandbox import Lab
 
 CORE = max(os.sched_getaffinity(0))
+BATCHES = 100
 OTHER_PROBES = "allocscope without its Consul probe"
 TOOLS = {
     "nothing": lambda _: nullcontext(),
@@ -25,7 +27,7 @@ TOOLS = {
     OTHER_PROBES: lambda lab: Allocscope(lab, "--no-collector.consul"),
     "bpftrace": Bpftrace,
     "tcpdump": Tcpdump,
-    "empty program": empty_tracepoints,
+    "empty programs": empty_programs,
 }
 ACTIONS_OF = {"tcpdump": ["consul"], OTHER_PROBES: ["consul", "round-trip", "bulk"]}
 # The action in flood.py, and how many make a batch.
@@ -46,18 +48,21 @@ OPERATIONS = {
 def measure(lab, rounds, tools, operations):
     """Nanoseconds by operation and tool, one for each round."""
     times = defaultdict(lambda: defaultdict(list))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    worker = lab.spawn(["taskset", "-c", CORE, *flood.command("bench", "time", BATCHES)], **pipes)
     for _ in range(rounds):
         for tool, start in tools.items():
             with start(lab) as running:
                 for name, (action, batch) in operations.items():
                     if action in ACTIONS_OF.get(tool, [action]):
-                        argv = ["taskset", "-c", CORE, *flood.command("bench", action, batch, batches=200)]
-                        times[name][tool].append(float(lab.run(argv).stdout))
+                        print(action, batch, file=worker.stdin, flush=True)
+                        times[name][tool].append(float(worker.stdout.readline()))
             if tool == "bpftrace" and operations == OPERATIONS:
                 # A peer that saw nothing would look cheap.
                 assert all(
                     f"@{sums}[" in running.log() for sums in ("codes", "syncs", "scans", "opens", "cpu")
                 )
+    worker.communicate()
     return times
 
 
@@ -66,7 +71,7 @@ def report(times):
     for name, by_tool in times.items():
         bare = by_tool.pop("nothing")
         added = {tool: [a - b for a, b in zip(each, bare, strict=True)] for tool, each in by_tool.items()}
-        ours, floor = added.pop("allocscope"), added.pop("empty program", None)
+        ours, floor = added.pop("allocscope"), added.pop("empty programs", None)
         if others := added.pop(OTHER_PROBES, None):
             alone = [a - b for a, b in zip(ours, others, strict=True)]
             consul_rows.append([f"{name}: the Consul probe's part", "", figure(alone, ""), "", ""])
@@ -76,7 +81,7 @@ def report(times):
             [name, bare_median, figure(ours, ""), figure(floor, "") if floor else "", "; ".join(peers)]
         )
     print_table(
-        ["Operation, in ns", "Bare", "allocscope adds", "Empty program adds", "Peer adds: ratio"],
+        ["Operation, in ns", "Bare", "allocscope adds", "Empty programs add", "Peer adds: ratio"],
         *rows,
         *consul_rows,
     )
@@ -96,7 +101,7 @@ def count_floods(lab):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("actions", nargs="*", help="only these actions of tests/lab/flood.py")
     args = parser.parse_args()

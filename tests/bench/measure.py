@@ -21,12 +21,12 @@ def rss_megabytes(pid):
 
 
 def _bpf_objects(pid, kind):
-    """The fdinfo of each map or program that the process holds."""
+    """The fdinfo of each map, program or link that the process holds."""
     objects = {}
     for entry in Path(f"/proc/{pid}/fdinfo").iterdir():
         with suppress(OSError):
             fields = dict(line.split(":", 1) for line in entry.read_text().splitlines() if ":" in line)
-            if f"{kind}_type" in fields and "link_type" not in fields:
+            if f"{kind}_type" in fields:
                 objects[fields[f"{kind}_id"]] = fields
     return objects.values()
 
@@ -36,8 +36,10 @@ def map_megabytes(pid):
 
 
 def bpf_seconds(pid):
-    """The run time of its programs, while `bpf_statistics` is on."""
-    return sum(int(fields["run_time_ns"]) for fields in _bpf_objects(pid, "prog")) / 1e9
+    """The run time of its hooks, while `bpf_statistics` is on. An iterator's counts as the process's."""
+    iterators = {link["prog_id"] for link in _bpf_objects(pid, "link") if link["link_type"].strip() == "iter"}
+    hooks = (program for program in _bpf_objects(pid, "prog") if program["prog_id"] not in iterators)
+    return sum(int(program["run_time_ns"]) for program in hooks) / 1e9
 
 
 @contextmanager

@@ -2,18 +2,20 @@
 
 Nomad 1.3.14 runs the allocations, ten to a job, because its helpers are small enough for 500. Scrapes ask
 for gzip as Prometheus does. CPU is the whole process's, user and kernel. The probes' time is the kernel's own
-statistic, which overstates it: taking it slows each run, and the walk over tasks counts twice.
+statistic, which includes the time to take it; empty programs on the same hooks show how much that is.
 """
 
 import argparse
 import gzip
+import os
 import subprocess
 import sys
 import time
+from functools import partial
 
 from tests.bench import commands, hooks, measure
 from tests.bench.measure import cpu_seconds, figure, map_megabytes, print_table, ratio, rss_megabytes
-from tests.bench.tools import Bpftrace, ProcessExporter
+from tests.bench.tools import Bpftrace, ProcessExporter, empty_programs
 from tests.lab import jobs
 from tests.lab.agent import Allocscope, Scrape
 from tests.lab.nomad import Cluster
@@ -55,16 +57,17 @@ def start_seconds(lab, agent, allocations):
             return arrived - float(stamp.read_text())
 
 
-def core_percent(lab, url, cost, periods):
-    """The share of a core that `cost()` grows by while `url` is scraped, for each period."""
+def core_percent(lab, urls, costs, periods):
+    """For each of `costs`, the share of a core that it grows by in each period, while `urls` are scraped."""
     shares = []
     for _ in range(periods):
-        before, started = cost(), time.monotonic()
-        if url:
+        before, started = [cost() for cost in costs], time.monotonic()
+        for url in urls:
             fetch(lab, url)
         time.sleep(max(0, started + SCRAPE_SECONDS - time.monotonic()))
-        shares.append(100 * (cost() - before) / (time.monotonic() - started))
-    return shares
+        spent = [cost() - earlier for cost, earlier in zip(costs, before, strict=True)]
+        shares.append([100 * each / (time.monotonic() - started) for each in spent])
+    return list(zip(*shares, strict=True))
 
 
 def nomads_own_metrics(lab, cluster, periods):
@@ -72,60 +75,56 @@ def nomads_own_metrics(lab, cluster, periods):
     client, config = cluster.client, lab.directory / "publish.hcl"
     config.write_text(PUBLISH)
     shares = []
-    for flags, url in (([f"-config={config}"], f"{client.url}/v1/metrics?format=prometheus"), ([], None)):
+    for flags, urls in (([f"-config={config}"], [f"{client.url}/v1/metrics?format=prometheus"]), ([], [])):
         client.argv = [word for word in client.argv if str(config) not in str(word)] + flags
         client.restart()
         time.sleep(SCRAPE_SECONDS)
-        shares.append(core_percent(lab, url, lambda: cpu_seconds(client.pid), periods))
+        shares += core_percent(lab, urls, [lambda: cpu_seconds(client.pid)], periods)
     return [on - off for on, off in zip(*shares, strict=True)]
+
+
+def megabytes(service):
+    return rss_megabytes(service.pid) + map_megabytes(service.pid)
 
 
 def compare(lab, allocations, periods):
     """Prints a table, and returns the agent's total CPU."""
     agent = Allocscope(lab)
     starts = [start_seconds(lab, agent, allocations) for _ in range(5)]
+    url = f"{agent.url}/metrics"
     with ProcessExporter(lab) as exporter:
         ours, theirs = [], []
         for _ in range(8):
             time.sleep(2)
             ours.append(scrape_milliseconds(lab, agent))
             theirs.append(scrape_milliseconds(lab, exporter))
-        exporter_rss = rss_megabytes(exporter.pid)
-        exporter_total = core_percent(lab, f"{exporter.url}/metrics", lambda: cpu_seconds(exporter.pid), 1)
-    url = f"{agent.url}/metrics"
-    with measure.bpf_statistics():
-        probes = []
-
-        def cost():
-            probes.append(measure.bpf_seconds(agent.pid))
-            return cpu_seconds(agent.pid) + probes[-1]
-
-        total = core_percent(lab, url, cost, periods)
-    in_probes = [
-        100 * (end - start) / SCRAPE_SECONDS for start, end in zip(probes[::2], probes[1::2], strict=True)
-    ]
+        costs = [
+            *(partial(cpu_seconds, service.pid) for service in (agent, exporter)),
+            *(partial(measure.bpf_seconds, pid) for pid in (agent.pid, os.getpid())),
+        ]
+        with measure.bpf_statistics(), empty_programs(lab):
+            urls = url, f"{exporter.url}/metrics"
+            in_process, exporter_total, in_probes, floor = core_percent(lab, urls, costs, periods)
+        sizes = []
+        for _ in range(3):
+            with Bpftrace(lab) as bpftrace:
+                for each in urls:
+                    fetch(lab, each)
+                sizes.append([*map(megabytes, (agent, bpftrace, exporter)), map_megabytes(agent.pid)])
+    total = [sum(parts) for parts in zip(in_process, in_probes, strict=True)]
+    memory, traced, exported, maps = zip(*sizes, strict=True)
     series = sum(map(len, Scrape(gzip.decompress(fetch(lab, url)).decode()).samples.values()))
-    rss, maps = rss_megabytes(agent.pid), map_megabytes(agent.pid)
-    with Bpftrace(lab) as bpftrace:
-        traced = rss_megabytes(bpftrace.pid) + map_megabytes(bpftrace.pid)
-    memory = f"{rss + maps:.1f} MB ({rss:.1f} + {maps:.1f})"
     print(f"### {allocations} allocations, {series:,} series\n")
     print_table(
         HEADING,
-        [
-            "CPU per scrape",
-            figure(ours, "ms", 1),
-            "process-exporter",
-            figure(theirs, "ms"),
-            ratio(ours, theirs),
-        ],
-        total_row(total, "process-exporter", exporter_total),
-        ["Of it, in the probes", figure(in_probes, "%", 2), "", "", ""],
-        *[
-            ["RSS and maps", memory, peer, f"{megabytes:.1f} MB", ratio([rss + maps], [megabytes])]
-            for peer, megabytes in (("bpftrace", traced), ("process-exporter", exporter_rss))
-        ],
-        ["Start to first good scrape", figure(starts, "s", 2), "", "", ""],
+        row("CPU per scrape", "ms", ours, "process-exporter", theirs),
+        row("Total CPU, of a core", "%", total, "process-exporter", exporter_total),
+        row("Of it, in the process", "%", in_process),
+        row("Of it, in the probes", "%", in_probes, "empty programs on the same hooks", floor),
+        row("RSS and maps", "MB", memory, "bpftrace", traced),
+        row("RSS and maps", "MB", memory, "process-exporter", exported),
+        row("Of it, maps", "MB", maps),
+        row("Start to first good scrape", "s", starts),
     )
     views = [sys.executable, "-m", "tests.bench.views", f"--agent={agent.url}"]
     subprocess.run(lab.command(views, cwd=CHECKOUT), check=True)
@@ -134,8 +133,10 @@ def compare(lab, allocations, periods):
     return total
 
 
-def total_row(ours, peer, theirs):
-    return ["Total CPU, of a core", figure(ours, "%", 2), peer, figure(theirs, "%", 2), ratio(ours, theirs)]
+def row(name, unit, ours, peer="", theirs=()):
+    digits = 2 if unit in ("%", "s") else 1
+    beside = [peer, figure(theirs, unit, digits), ratio(ours, theirs)] if peer else ["", "", ""]
+    return [name, figure(ours, unit, digits), *beside]
 
 
 def grow(cluster, allocations, running):
@@ -156,7 +157,7 @@ def main():
             grow(cluster, allocations, running)
             total = compare(lab, allocations, args.periods)
             nomads = nomads_own_metrics(lab, cluster, args.periods)
-            print_table(HEADING, total_row(total, "Nomad's own metrics", nomads))
+            print_table(HEADING, row("Total CPU, of a core", "%", total, "Nomad's own metrics", nomads))
             hooks.report(hooks.measure(lab, 3, hooks.TOOLS, hooks.OPERATIONS))
             print_table(
                 ["Command, with no agent", "Time"], *commands.rows(lab, commands.probing_commands(cluster))

@@ -1,6 +1,7 @@
 """Does one thing as fast as it can, under a given command name. Runs as a program inside a lab.
 
-`flood.py NAME ACTION COUNT BATCHES` prints the CPU nanoseconds of one repetition in a quick batch.
+`flood.py NAME ACTION COUNT` does it COUNT times. The action `time` takes lines of `ACTION BATCH_SIZE`,
+and answers each with the CPU nanoseconds of one repetition in the quickest tenth of COUNT batches.
 """
 
 import ctypes
@@ -113,21 +114,27 @@ def cpu_nanoseconds():
     return time.process_time_ns() + 1e9 * (children.ru_utime + children.ru_stime)
 
 
-def main(name, action, count, batches):
+def time_batch(once, size):
+    start = cpu_nanoseconds()
+    for _ in range(size):
+        once()
+    return (cpu_nanoseconds() - start) / size
+
+
+def main(name, action, count):
     Path("/proc/self/comm").write_text(name)
     if action == "hold":
-        return hold_connections(count)
-    once, times = ACTIONS[action](), []
-    for _ in range(batches):
-        start = cpu_nanoseconds()
-        for _ in range(count):
-            once()
-        times.append((cpu_nanoseconds() - start) / count)
-    return print(sorted(times)[batches // 10])
+        hold_connections(count)
+    elif action == "time":
+        for timed, size in map(str.split, sys.stdin):
+            once = ACTIONS[timed]()
+            print(sorted(time_batch(once, int(size)) for _ in range(count))[count // 10], flush=True)
+    else:
+        time_batch(ACTIONS[action](), count)
 
 
-def command(name, action, count, batches=1):
-    return [sys.executable, "-IS", __file__, name, action, str(count), str(batches)]
+def command(name, action, count):
+    return [sys.executable, "-IS", __file__, name, action, str(count)]
 
 
 def on_two_cores(lab, agent, action, count):
@@ -141,4 +148,4 @@ def on_two_cores(lab, agent, action, count):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3], *map(int, sys.argv[3:]))
+    main(*sys.argv[1:3], int(sys.argv[3]))
