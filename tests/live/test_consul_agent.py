@@ -32,7 +32,8 @@ def served(consul, method, path, outcome="finished"):
 # Later Nomads ask for a newer Consul than the packaged one.
 @pytest.mark.parametrize("version", ["1.3.14", pytest.param("1.6.3", marks=pytest.mark.slow)])
 def test_registration_checks_and_deregistration_carry_their_allocation(lab, version):
-    host = Host(lab, version, consul={"persistent": True, "config": {"log_level": "debug"}})
+    # On cgroup v2, old Nomads' own device filter denies /dev/null to the checks once a second task starts.
+    host = Host(lab, version, no_cgroups=True, consul={"persistent": True, "config": {"log_level": "debug"}})
     both = [with_service("first"), with_service("second")]
     allocs = [host.cluster.run(job)[0] for job in both]
 
@@ -57,7 +58,6 @@ def test_registration_checks_and_deregistration_carry_their_allocation(lab, vers
         return Counter((host.cluster.alloc_dir / alloc / "main/local/checks").read_text().split())
 
     wait_for(lambda: all(updates()[alloc] >= 4 for alloc in allocs), "updates of each check")
-    # On a slow machine, there can be more updates than finished runs.
     wait_for(lambda: all(runs_of(alloc)["done"] >= 4 for alloc in allocs), "runs of each check")
     with host.another_agent() as late:
 
