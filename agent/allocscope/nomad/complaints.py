@@ -15,10 +15,10 @@ class Complaints:
         self._last_seen: dict[str, float] = {}
 
     def say(self, topic: str, message: str, *, traceback: bool = False) -> None:
-        """Logs unless the same topic came up in the last hour."""
+        """Logs unless the same topic came up in the last hour. Either way, the line is out on return."""
         now = time.monotonic()
         with self._lock:
             last_seen = self._last_seen.get(topic)
             self._last_seen[topic] = now
-        if last_seen is None or now - last_seen >= REPEAT_SECONDS:
-            log.warning("%s", message, exc_info=traceback)
+            if last_seen is None or now - last_seen >= REPEAT_SECONDS:
+                log.warning("%s", message, exc_info=traceback)

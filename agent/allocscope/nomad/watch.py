@@ -138,7 +138,6 @@ class NodeWatch:
         refused = isinstance(error, MissingCapability | Forbidden | Throttled | TimedOut)
         # An agent that is starting or restarting fails once or twice.
         if refused or failures > 2:
-            self.failing.add(activity)
             topic = error.capability.split()[0] if isinstance(error, MissingCapability) else "api"
             expected = isinstance(error, UserError)
             lost = "job names, reservations" if self.supplies_names else "collected allocations"
@@ -147,6 +146,8 @@ class NodeWatch:
                 f"{error if expected else 'following the Nomad API failed'}; missing: {lost} and evaluations",
                 traceback=not expected,
             )
+            # Last, so that whoever sees the probe down finds the reason in the log.
+            self.failing.add(activity)
         # Only the question about the node is cheap for the servers.
         first, longest = 20 if refused else 1, 60 if activity == "node" and not refused else 240
         pause = min(first * 2 ** min(failures - 1, 10), longest)

@@ -14,7 +14,7 @@ import pytest
 from allocscope.attribution.owner import Owner
 from allocscope.errors import UserError
 from allocscope.exporter import metrics
-from allocscope.nomad import watch
+from allocscope.nomad import complaints, watch
 from allocscope.nomad.access import check_access
 from allocscope.nomad.agents import find_state_db
 from allocscope.nomad.version import nomad_version
@@ -110,6 +110,7 @@ def test_metrics_from_state_db_alone(file, nomad, start, caplog):
     file.commit()
     host.expect({(alloc_id(1), "task"): 1}, "statedb_alloc_rewrites_total", "alloc_id", "cause", role="agent")
     host.expect(0, "task_cpu_reserved_hertz")
+    host.until(lambda: not host.inventory.probes()["evals", "api"])
     scrape = let_pass(host, 300)
     assert not scrape.select("alloc_consul_watch_info") + scrape.select("node_core_hertz")
     assert SECRET not in scrape.text
@@ -222,8 +223,8 @@ def test_two_clients_and_the_retirement_of_one(file, tmp_path, start, idle_proce
     pid = idle_process(pass_fds=[other.fd])
     other.close()
     host.pids = [os.getpid(), pid]
-    scrape = host.expect({"first": 1, "second": 1}, "alloc_info", "nomad_job")
-    assert scrape.by("node_info", "node_id").keys() == {NODE_ID, alloc_id("another node")}
+    host.expect({NODE_ID: 1, alloc_id("another node"): 1}, "node_info", "node_id")
+    host.expect({"first": 1, "second": 1}, "alloc_info", "nomad_job")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(statedb, "RETIRE_SECONDS", 0)
         host.pids = [os.getpid()]
@@ -341,6 +342,23 @@ def test_failing_api_costs_one_line_and_no_evaluation(file, nomad, start, caplog
     host.expect(1, "node_update_evals_total")
     host.until(lambda: host.inventory.probes()["evals", "api"])
     assert len(warnings(caplog)) == 1
+
+
+def test_the_reason_is_logged_before_a_probe_is_down(file, nomad, start, caplog, monkeypatch):
+    logging_began, may_log = threading.Event(), threading.Event()
+
+    def hold(record):
+        logging_began.set()
+        return may_log.wait(30)
+
+    monkeypatch.setattr(complaints.log, "filters", [hold])
+    nomad.refuse = lambda request: 403
+    host = start()
+    host.until(logging_began.is_set)
+    up_meanwhile = host.inventory.probes()["evals", "api"]
+    may_log.set()
+    host.until(lambda: not host.inventory.probes()["evals", "api"])
+    assert (up_meanwhile, len(warnings(caplog))) == (True, 1)
 
 
 def test_absent_api(file, start, caplog):
