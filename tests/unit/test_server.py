@@ -362,7 +362,9 @@ def test_a_changed_password_applies_at_once_and_a_bad_file_never_opens_the_port(
     assert site.get(headers=login("prometheus", "newer")).status == 200
 
 
-def test_tls_with_a_certificate_replaced_while_running(serve, authority, tmp_path):
+def test_tls_with_a_certificate_replaced_while_running(serve, authority, tmp_path, monkeypatch):
+    # With room for every page, no reader is cut off for being slow on a busy machine.
+    monkeypatch.setattr(loop, "MAX_HELD_BYTES", 8 * 2_000_008)
     site = serve(TLS)
     site.padding = 20
     assert site.server.url.startswith("https://")
@@ -419,6 +421,7 @@ def test_a_file_saved_on_windows_with_empty_sections(serve, authority):
     ("text", "cause"),
     [
         ("rate_limit: {burst: 1}", "unsupported key `rate_limit`"),
+        ('"a\\nb": 1', r"unsupported key `a\nb`"),
         (TLS + "  curve_preferences: [X25519]", "unsupported key `curve_preferences` in `tls_server_config`"),
         ("http_server_config: {headers: {Server: x}}", "unsupported key `Server`"),
         ('http_server_config: {headers: {X-XSS-Protection: "a\\nb"}}', "X-XSS-Protection"),

@@ -6,6 +6,7 @@ import msgspec
 import yaml
 
 from allocscope.errors import UserError
+from allocscope.views.terminal import printable
 
 TlsVersion = Literal["TLS12", "TLS13"]
 HeaderValue = Annotated[str, msgspec.Meta(pattern=r"\A[ -~]*\Z")]
@@ -77,6 +78,6 @@ def parse(content: bytes) -> Document:
         mark = getattr(error, "problem_mark", None)
         raise UserError(f"not valid YAML{f' at line {mark.line + 1}' if mark else ''}; correct it") from None
     except msgspec.ValidationError as error:
-        cause = str(error).replace("Object contains unknown field", "unsupported key")
+        cause = printable(str(error)).replace("Object contains unknown field", "unsupported key")
         cause = cause.replace("Invalid enum value", "unsupported value").replace(" - at `$.", " in `")
         raise UserError(f"{cause}; docs/install.md lists what is supported") from None
