@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from allocscope.nomad.access import check_access
+from allocscope.nomad.watch import POLL_SECONDS
 from tests.lab import jobs
 from tests.lab.inventory import Driver
 from tests.lab.nomad import TOTAL_COMPUTE_MHZ, Cluster
@@ -18,6 +19,8 @@ from tests.lab.support import wait_for
 POLICY = (Path(__file__).parents[2] / "systemd/allocscope.policy.hcl").read_text()
 SECRET = "hunter2-in-a-job"
 INFO_LABELS = ("alloc_id", "namespace", "nomad_job", "task_group", "job_type", "meta_team")
+# What comes from the API may wait for its next poll, and jitter lengthens that pause by up to half.
+API_SECONDS = 2 * POLL_SECONDS
 SETUPS = [
     ("1.3.14", "separate"),
     ("1.7.7", "separate"),
@@ -109,8 +112,15 @@ def test_inventory_equals_the_api(lab, version, layout, caplog):
         cluster.submit(job)
     [child] = dispatch(cluster, jobs.batch("etl"))
     ids = {job["ID"]: cluster.wait(job)[0] for job in [*everything, child]}
-    assert_equals_api(host, cluster)
     web_id = ids[web["ID"]]
+
+    def web_states():
+        states = cluster.get(f"/v1/allocation/{web_id}")["TaskStates"]
+        return {task: each["State"] for task, each in states.items()}
+
+    # An allocation counts as running as soon as its prestart task does.
+    wait_for(lambda: web_states() == {"setup": "dead", "web.1": "running"}, "web's main task")
+    assert_equals_api(host, cluster)
     watches = {(web_id, "template"): 1, (ids["deploying"], "deployment"): 1}
     scrape = host.expect(watches, "alloc_consul_watch_info", "alloc_id", "reason")
     assert SECRET not in scrape.text + caplog.text
@@ -149,7 +159,7 @@ def test_nomad_restarts_and_collects_while_we_read(lab):
     brief = {cluster.run(jobs.batch("single"))[0], *cluster.run(jobs.batch("many", count=20))}
     alone.expect({"live": 1, "terminal": 0}, "allocations", "state")
     assert alone.scrape().by("alloc_info", "alloc_id").keys() == {looping["ID"], *brief}
-    host.expect(21, "allocations", state="collected")
+    host.expect(21, "allocations", state="collected", timeout=API_SECONDS)
 
 
 @pytest.mark.parametrize(("version", "needless"), [("1.4.9", 3), ("1.11.3", 0)])
@@ -173,8 +183,8 @@ def test_evaluations_with_exactly_the_shipped_policy_and_mutual_tls(lab, version
     ended = dict.fromkeys([("default", "a"), ("other", "b")], needless) if needless else {}
     expected = {("default", "web", "live"): 3, ("default", "everywhere", "system"): 3}
     expected |= {(*job, "terminal"): count for job, count in ended.items()}
-    host.expect(expected, "node_update_evals_total", "namespace", "nomad_job", "allocs")
-    scrape = host.expect(ended, "job_revivals_total", "namespace", "nomad_job")
+    host.expect(expected, "node_update_evals_total", "namespace", "nomad_job", "allocs", timeout=API_SECONDS)
+    scrape = host.expect(ended, "job_revivals_total", "namespace", "nomad_job", timeout=API_SECONDS)
     assert scrape.sum("node_update_evals_total", allocs="terminal") == 2 * needless
     assert scrape.sum("node_update_evals_total") == len(node_evaluations(cluster)) - earlier
     assert all(host.inventory.probes().values())
@@ -192,7 +202,7 @@ def test_evaluations_with_exactly_the_shipped_policy_and_mutual_tls(lab, version
         if missing:
             caplog.clear()
             partial = Driver.of(cluster, environ)
-            partial.until(lambda partial=partial: not partial.inventory.probes()["evals", "api"])
+            partial.until(lambda partial=partial: not partial.inventory.probes()["evals", "api"], API_SECONDS)
             assert [missing in record.getMessage() for record in caplog.records] == [True]
 
 
@@ -222,5 +232,6 @@ def test_revivals_of_children_equal_the_event_streams(lab):
         pending.update(job["ParentID"] or job["ID"] for job in changed if job["Status"] == "pending")
     stream.close()
     assert pending == {"etl": 24}
-    host.expect({"etl": 24, "purged": 2}, "node_update_evals_total", "nomad_job", allocs="terminal")
-    host.expect(pending, "job_revivals_total", "nomad_job")
+    evaluated = {"etl": 24, "purged": 2}
+    host.expect(evaluated, "node_update_evals_total", "nomad_job", allocs="terminal", timeout=API_SECONDS)
+    host.expect(pending, "job_revivals_total", "nomad_job", timeout=API_SECONDS)

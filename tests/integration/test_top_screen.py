@@ -66,8 +66,14 @@ def test_the_table_outlasts_a_failing_and_a_restarted_agent(host, terminal):
     terminal.expect("1-15 of")
     host.scrape = lambda: b""
     assert "service-0/main" in terminal.expect("Not current:")[4]
-    host.started_at += 1
-    del host.scrape
+
+    def restarting():
+        """Again at each scrape, since the notice lasts only until the next one."""
+        host.started_at += 1
+        return BusyHost.scrape(host)
+
+    host.scrape = restarting
     terminal.expect("The agent has restarted")
+    del host.scrape
     terminal.expect("1-15 of")
     terminal.expect("exit status 130", after=["C-c"])

@@ -3,9 +3,11 @@
 import http.server
 import json
 import os
+import re
 import socket
 import subprocess
 import threading
+import time
 
 import bcrypt
 import pytest
@@ -38,10 +40,13 @@ def closed_port():
 
 
 def test_diagnose_exits_0_on_a_healthy_host():
+    began = time.monotonic()
     with serving(Host().scrape) as url:
         result = run("diagnose", "--agent", url)
     assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout.startswith("Watched node-1 (Nomad 1.3.14) for 1 s: no findings.")
+    # It states the time that it really watched, which a busy machine makes longer.
+    watched = re.match(r"Watched node-1 \(Nomad 1\.3\.14\) for ([\d.]+) s: no findings\.", result.stdout)
+    assert watched and 1 <= float(watched[1]) <= round(time.monotonic() - began, 1), result.stdout
 
 
 def test_diagnose_prints_json_and_exits_1_with_findings():
