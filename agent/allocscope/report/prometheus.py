@@ -1,5 +1,6 @@
 """Queries about many allocations over a grid. One that is too much for the server is asked in parts."""
 
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -53,7 +54,7 @@ _NUMBERS = msgspec.json.Decoder(list[float], strict=False)
 def decode_points(text: bytes) -> tuple[Floats, Floats]:
     """The times and values of `[[1,"2"],...]`. One flat list decodes far faster than pairs."""
     numbers = _NUMBERS.decode(b"[%b]" % text.translate(None, b"[]").replace(b'"+Inf', b'"Inf'))
-    pairs = np.fromiter(numbers, np.float64, len(numbers)).reshape(-1, 2)
+    pairs = np.frombuffer(struct.pack(f"{len(numbers)}d", *numbers)).reshape(-1, 2)
     return pairs[:, 0], pairs[:, 1]
 
 

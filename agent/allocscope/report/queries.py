@@ -13,6 +13,7 @@ NODE_INFO = metrics.PREFIX + metrics.NODE_INFO.name
 CORE_HERTZ = metrics.PREFIX + metrics.CORE_HERTZ.name
 _PROBE_UP = metrics.PREFIX + metrics.PROBE_UP.name
 _NOMAD = "nomad_client_allocs_cpu_"
+_SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
 # How far back PromQL looks for a series' value, by default.
 LOOKBACK = 300
 
@@ -49,7 +50,7 @@ def selector(metric: str, labels: Mapping[str, str], ids: Sequence[str] = ()) ->
     matchers = [f"{name}={literal(value)}" for name, value in labels.items()]
     if ids:
         # Prometheus looks plain alternatives up in its index. re.escape's `\-` would make it scan instead.
-        pattern = "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", alloc_id) for alloc_id in ids)
+        pattern = "|".join(_SPECIAL.sub(lambda found: "\\" + found[0], alloc_id) for alloc_id in ids)
         matchers.append(f"alloc_id=~{literal(pattern)}")
     return f"{metric}{{{','.join(matchers)}}}"
 

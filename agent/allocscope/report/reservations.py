@@ -1,6 +1,7 @@
 """What each allocation had reserved, at the time of its samples."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,29 +12,49 @@ from allocscope.report.tracks import Tracks, tracks_of
 from allocscope.report.windows import Grid
 
 PROBES = 4
+# A step is not worth a query of its own if it tells of less than this share of the allocations.
+LEAST_SHARE = 0.1
 
 
-def read_reservations(prometheus: Prometheus, queries: Queries, grid: Grid, use: Tracks) -> Tracks:
-    """A new reservation means a new allocation, so a few probes tell most. The rest are read whole."""
+def read_reservations(
+    prometheus: Prometheus, queries: Queries, grid: Grid, use: Tracks, earlier: Tracks
+) -> Tracks:
+    """A new reservation means a new allocation, so one reading tells it, also one from another window.
+
+    Each probe is a query of its own, as Prometheus 2 reads every scrape between the steps of one query.
+    """
 
     def read(ids: list[str], where: Grid) -> Tracks:
         series = prometheus.over(queries.reserved, ids, where) if ids else ()
         return tracks_of(series, lambda each: each.values / queries.source.reserved_per_mhz)
 
-    stride = max(1, (grid.size - 1) // (PROBES - 1))
-    reserved: Tracks = {}
-    for alloc_id, by_task in read(
-        list(use), Grid(grid.end, stride * grid.step, min(PROBES, grid.size))
-    ).items():
-        values = {task: set(filter(math.isfinite, track.tolist())) for task, track in by_task.items()}
-        steady = all(len(each) == 1 and 0 not in each for each in values.values())
-        if steady and by_task.keys() >= use.get(alloc_id, {}).keys():
-            reserved[alloc_id] = {task: np.array(only.pop()) for task, only in values.items()}
+    def tells(alloc_id: str, by_task: dict[str, Floats]) -> bool:
+        steady = all(mhz.size == 1 and 0 < mhz.item() < math.inf for mhz in by_task.values())
+        return steady and by_task.keys() >= use.get(alloc_id, {}).keys()
+
+    reserved = {each: earlier[each] for each in use if tells(each, earlier.get(each, {}))}
+    for step, ids in _probes({each: tasks for each, tasks in use.items() if each not in reserved}):
+        for alloc_id, by_task in read(ids, grid.part(step, step + 1)).items():
+            if tells(alloc_id, by_task):
+                reserved[alloc_id] = {task: mhz.squeeze() for task, mhz in by_task.items()}
     for alloc_id, by_task in read([each for each in use if each not in reserved], grid).items():
         reserved[alloc_id] = {
             task: _filled(each) for task, each in by_task.items() if np.isfinite(each).any()
         }
     return reserved
+
+
+def _probes(use: Tracks) -> Iterator[tuple[int, list[str]]]:
+    """The steps at which the most allocations run all of their tasks, each with those not yet met."""
+    ids = np.array(list(use), object)
+    running = np.array([~np.isnan(sum(by_task.values())) for by_task in use.values()])
+    for _ in range(PROBES if use else 0):
+        step = int(running.sum(axis=0).argmax())
+        met = running[:, step]
+        if met.sum() < LEAST_SHARE * len(use):
+            return
+        yield step, ids[met].tolist()
+        ids, running = ids[~met], running[~met]
 
 
 def held(group: Group, known: Allocation | None, recorded: dict[str, Floats], seen: set[str]) -> Floats:

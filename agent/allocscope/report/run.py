@@ -1,6 +1,7 @@
 """One run: survey the environments side by side, write the files, print the summary."""
 
 import argparse
+import gc
 import importlib
 import os
 
@@ -14,6 +15,8 @@ from allocscope.report.survey import Survey
 
 
 def run(args: argparse.Namespace) -> int:
+    # Replies become many objects with no cycles, which the collector would go over again and again.
+    gc.set_threshold(100_000)
     chosen = options.from_arguments(args)
     names = environment.names(args)
     paths = list(dict.fromkeys(args.output or [files.default_path(chosen.end)]))

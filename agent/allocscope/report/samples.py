@@ -34,6 +34,7 @@ class Sampler:
     cluster: Cluster
     guessed_clock: float
     _shorter: dict[Source, Use] = field(default_factory=dict)
+    _recorded: Tracks = field(default_factory=dict)
 
     def read(self, plan: Plan, groups: Mapping[str, Group]) -> Iterator[tuple[Group, Samples]]:
         """`groups` has the group of each allocation to read."""
@@ -44,7 +45,8 @@ class Sampler:
             reader = UseReader(self.prometheus, self.cluster, plan, source, self.guessed_clock)
             uses[source] = use = reader.read(ids, self._shorter.get(source))
             unknown = {alloc_id: tasks for alloc_id, tasks in use.means.items() if alloc_id not in recorded}
-            recorded |= read_reservations(self.prometheus, queries, plan.grid, unknown)
+            recorded |= read_reservations(self.prometheus, queries, plan.grid, unknown, self._recorded)
+        self._recorded = recorded
         self._shorter = {source: use._replace(means={}) for source, use in uses.items()}
 
         for alloc_id, group in groups.items():

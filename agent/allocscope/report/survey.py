@@ -169,8 +169,9 @@ def _batches(plans: list[Plan], workers: int) -> list[list[GroupKey]]:
     sizes: Counter[GroupKey] = Counter()
     for plan in plans:
         sizes |= Counter({key: len(ids) for key, ids in plan.groups.items()})
-    # As many for each worker, and none so small that asking costs more than answering.
-    rounds = max(1, math.ceil(sizes.total() / workers / BATCH_ALLOCATIONS))
+    # As many for each worker, and none so small that asking costs more than answering. With one each,
+    # Prometheus would stand idle while all of them are worked through at the end.
+    rounds = max(2, math.ceil(sizes.total() / workers / BATCH_ALLOCATIONS))
     goal = max(sizes.total() / workers / rounds, BATCH_ALLOCATIONS / 5)
     batches: list[list[GroupKey]] = []
     filled = math.inf
