@@ -24,13 +24,17 @@ from tests.lab.sandbox import CHECKOUT, Lab
 
 
 class Setting(NamedTuple):
+    groups: int
     scrape_seconds: int
-    round_trip_ms: int
+    round_trip_ms: int = 0
+    rounds: int = 3
 
 
 # The report reads every scrape twice, for the mean and for the peak, where the script reads it once. It
 # gains by asking seldom and side by side: most where Prometheus has spare cores or is on another machine.
-SETTINGS = (Setting(300, 0), Setting(60, 0), Setting(60, 5))
+SMALL, LARGE = Setting(100, 60), Setting(1000, 60)
+# One round of the last takes as long as three of another, and most of that is the relay's steady delay.
+SETTINGS = (SMALL, LARGE, Setting(1000, 300), Setting(1000, 60, round_trip_ms=5, rounds=1))
 
 
 class Cost(NamedTuple):
@@ -70,9 +74,9 @@ def measure(lab, prometheus, argv, workbook, groups):
     return Cost(seconds, own_cpu, cpu, queries, kilobytes * 1024 / 1e6)
 
 
-def compare(lab, cluster, groups, setting, runs):
-    """The median cost of the script and of the report, taking turns."""
-    with cpu_history.serve(lab, groups, setting.scrape_seconds) as prometheus:
+def compare(lab, cluster, setting):
+    """The costs of the script and those of the report, one for each round."""
+    with cpu_history.serve(lab, setting.groups, setting.scrape_seconds) as prometheus:
         nomad, source = (
             delayed(lab, url, setting.round_trip_ms / 1000) if setting.round_trip_ms else url
             for url in (cluster.server.url, prometheus.url)
@@ -83,11 +87,41 @@ def compare(lab, cluster, groups, setting, runs):
         # Neither side should pay for reading the blocks from disk.
         for block_file in prometheus.data_dir.glob("*/chunks/*"):
             block_file.read_bytes()
-        turns = [
-            [measure(lab, prometheus, [*argv, workbook], workbook, groups) for argv in (script, report)]
-            for _ in range(1 if setting.round_trip_ms else runs)
+        # The report goes first, and so meets the cold Prometheus.
+        rounds = [
+            [
+                measure(lab, prometheus, [*argv, workbook], workbook, setting.groups)
+                for argv in (report, script)
+            ]
+            for _ in range(setting.rounds)
         ]
-    return [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*turns, strict=True)]
+    reports, scripts = zip(*rounds, strict=True)
+    return scripts, reports
+
+
+def median_cost(costs):
+    return Cost(*map(statistics.median, zip(*costs, strict=True)))
+
+
+def spread(values, digits):
+    middle = f"{statistics.median(values):.{digits}f}"
+    return f"{middle} ({min(values):.{digits}f}-{max(values):.{digits}f})" if values[1:] else middle
+
+
+def table_row(setting, scripts, reports):
+    script, report = median_cost(scripts), median_cost(reports)
+    cells = [
+        f"{setting.groups:,}",
+        f"{setting.scrape_seconds} s",
+        f"{setting.round_trip_ms} ms",
+        *(spread([cost.seconds for cost in costs], 1) for costs in (scripts, reports)),
+        spread([old.seconds / new.seconds for old, new in zip(scripts, reports, strict=True)], 2),
+        *(
+            f"{old:,.{digits}f} / {new:,.{digits}f}"
+            for old, new, digits in zip(script[1:], report[1:], (1, 1, 0, 0), strict=True)
+        ),
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def delayed(lab, url, seconds):
@@ -122,47 +156,46 @@ def delayed(lab, url, seconds):
     return f"http://127.0.0.2:{listener.getsockname()[1]}"
 
 
-def register(cluster, groups):
-    for group in range(groups):
-        name = cpu_history.name_of(group)
-        task = jobs.task(name, "true", cpu=cpu_history.reservation_of(group))
-        # No node is in this datacenter, so nothing runs.
-        cluster.submit(
-            jobs.job(name, task, count=cpu_history.COUNT, group={"Name": name}, Datacenters=["none"])
-        )
+def register(cluster, group):
+    name = cpu_history.name_of(group)
+    task = jobs.task(name, "true", cpu=cpu_history.reservation_of(group))
+    # No node is in this datacenter, so nothing runs.
+    cluster.submit(jobs.job(name, task, count=cpu_history.COUNT, group={"Name": name}, Datacenters=["none"]))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--groups", type=int, nargs="+", default=[100, 1000])
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--loopback", action="store_true", help="leave out the setting with a round trip")
     args = parser.parse_args()
+    settings = [each for each in SETTINGS if not (args.loopback and each.round_trip_ms)]
     os.nice(10)
+    for setting in settings:
+        cpu_history.blocks(setting.groups, setting.scrape_seconds)
     print(
         f"{cpu_history.DAYS} days, four windows, {cpu_history.COUNT} allocations a group, each replaced once."
-        f" All programs share {os.cpu_count()} cores. Each cell is the script's replay / allocscope report;"
-        f" the median of {args.runs} runs, or one run where there is a round trip.\n"
+        f" All programs share {os.cpu_count()} cores. The script's replay and allocscope report take turns:"
+        f" the median (least-most) of {LARGE.rounds} rounds, or one round where there is a round trip."
+        " A pair is replay / report.\n"
     )
     print(
-        "| Groups | Scraped every | Round trip | Seconds | Speed-up"
+        "| Groups | Scraped every | Round trip | Replay s | Report s | Speed-up"
         " | Own CPU s | Prometheus CPU s | Queries | MB |"
     )
-    print("|" + "---:|" * 9)
-    for groups in args.groups:
-        for setting in SETTINGS:
-            cpu_history.blocks(groups, setting.scrape_seconds)
-        with Lab() as lab:
-            cluster = Cluster(lab)
-            register(cluster, groups)
-            for setting in SETTINGS:
-                script, report = compare(lab, cluster, groups, setting, args.runs)
-                seconds, *rest = (
-                    f"{old:,.{digits}f} / {new:,.{digits}f}"
-                    for old, new, digits in zip(script, report, (1, 1, 1, 0, 0), strict=True)
-                )
-                where = f"{groups:,}", f"{setting.scrape_seconds} s", f"{setting.round_trip_ms} ms"
-                speed_up = f"{script.seconds / report.seconds:.1f}x"
-                print(f"| {' | '.join([*where, seconds, speed_up, *rest])} |", flush=True)
+    print("|" + "---:|" * 10)
+    medians = {}
+    with Lab() as lab:
+        cluster, registered = Cluster(lab), 0
+        for setting in settings:
+            for group in range(registered, setting.groups):
+                register(cluster, group)
+            registered = setting.groups
+            scripts, reports = compare(lab, cluster, setting)
+            medians[setting] = median_cost(reports)
+            print(table_row(setting, scripts, reports), flush=True)
+    growth = medians[LARGE].seconds / medians[SMALL].seconds
+    print(
+        f"\nFor {LARGE.groups // SMALL.groups} times the groups, the report takes {growth:.1f} times as long."
+    )
 
 
 if __name__ == "__main__":
