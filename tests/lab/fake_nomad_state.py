@@ -5,7 +5,9 @@ import os
 import struct
 import uuid
 import weakref
+from bisect import bisect
 from datetime import UTC, datetime
+from itertools import accumulate, islice
 
 import msgspec
 
@@ -91,7 +93,7 @@ class StateFile:
         self.allocations = {}
         self.txid = -1
         self._page_count = 2
-        self._free = set()
+        self._free = []
         # (path, content) to first page: what the last commit can reach.
         self._nodes = {}
         self.commit()
@@ -110,7 +112,8 @@ class StateFile:
         if not finish:
             return
         for key in self._nodes.keys() - self._next.keys():
-            self._free.update(range(self._nodes[key], self._nodes[key] + self._length(key[1])))
+            self._free += range(self._nodes[key], self._nodes[key] + self._length(key[1]))
+        self._free.sort()
         self._nodes = self._next
         self.txid += 1
         write_meta(self.fd, self.txid, root, self._page_count, self.page_size)
@@ -129,14 +132,22 @@ class StateFile:
         return items
 
     def _write_tree(self, path, items):
-        size = sum(16 + len(key) + len(value) for key, value, _ in items)
-        width = len(items) if len(items) <= 4 or size < self.page_size else max(2, 2048 * len(items) // size)
-        parts = [items[at : at + width] for at in range(0, len(items), width)]
-        level = [(part[0][0], self._write_node(path, leaf(part))) for part in parts]
+        level = [(part[0][0], self._write_node(path, leaf(part))) for part in self._split(items)]
         while len(level) > 1:
             parts = [level[at : at + 40] for at in range(0, len(level), 40)]
             level = [(part[0][0], self._write_node(path, branch(part))) for part in parts]
         return level[0][1]
+
+    def _split(self, items):
+        """As bbolt does: half a page to a leaf, yet two items at least, and three left for the last."""
+        ends = list(accumulate((16 + len(key) + len(value) for key, value, _ in items), initial=0))
+        start = 0
+        while len(items) - start > 4 and 16 + ends[-1] - ends[start] >= self.page_size:
+            half_full = bisect(ends, ends[start] + self.page_size // 2 - 16) - 1
+            end = min(max(half_full, start + 2), len(items) - 3)
+            yield items[start:end]
+            start = end
+        yield items[start:]
 
     def _length(self, node):
         return -(-len(node) // self.page_size)
@@ -144,14 +155,21 @@ class StateFile:
     def _write_node(self, path, node):
         first = self._nodes.get((path, node))
         if first is None:
-            length = self._length(node)
-            runs = (at for at in sorted(self._free) if self._free.issuperset(range(at, at + length)))
-            first = next(runs, self._page_count)
-            self._free.difference_update(range(first, first + length))
-            self._page_count = max(self._page_count, first + length)
+            first = self._allocate(self._length(node))
             write_page(self.fd, first, node, self.page_size)
         self._next[path, node] = first
         return first
+
+    def _allocate(self, length):
+        """The lowest run of free pages, or else new ones."""
+        for at, (first, last) in enumerate(
+            zip(self._free, islice(self._free, length - 1, None), strict=False)
+        ):
+            if last - first == length - 1:
+                del self._free[at : at + length]
+                return first
+        self._page_count += length
+        return self._page_count - length
 
 
 def leaf(items):

@@ -34,19 +34,19 @@ class Inconsistent(Exception):
     """Nomad stores each name twice, and the two disagree."""
 
 
-class Present(Struct, gc=False):
+class Present(Struct, frozen=True, gc=False):
     """Something of which only the presence matters."""
 
 
-class WireTask(Struct, gc=False):
+class WireTask(Struct, frozen=True, gc=False):
     Name: str
-    Templates: list[Present] | None = None
+    Templates: tuple[Present, ...] | None = None
 
 
 class WireGroup(Struct, gc=False):
     Name: str
     Count: int = 0
-    Tasks: list[WireTask] | None = None
+    Tasks: tuple[WireTask, ...] | None = None
     Meta: Raw = Raw()
 
 
@@ -59,27 +59,33 @@ class WireJob(Struct, gc=False):
     Meta: Raw = Raw()
 
 
-class WireCpu(Struct, gc=False):
+class WireCpu(Struct, frozen=True, gc=False):
     CpuShares: int = 0
-    ReservedCores: list[int] | None = None
+    ReservedCores: tuple[int, ...] | None = None
 
 
-class WireMemory(Struct, gc=False):
+class WireMemory(Struct, frozen=True, gc=False):
     MemoryMB: int = 0
 
 
-class WireTaskResources(Struct, gc=False):
+class WireTaskResources(Struct, frozen=True, gc=False):
     Cpu: WireCpu
     Memory: WireMemory
+
+    def of(self, task: str) -> "Task":
+        return Task(task, self.Cpu.CpuShares, self.Memory.MemoryMB, len(self.Cpu.ReservedCores or ()))
 
 
 class WireResources(Struct, gc=False):
     Tasks: dict[str, WireTaskResources] | None = None
 
 
-class WireOldResources(Struct, gc=False):
+class WireOldResources(Struct, frozen=True, gc=False):
     CPU: int = 0
     MemoryMB: int = 0
+
+    def of(self, task: str) -> "Task":
+        return Task(task, self.CPU, self.MemoryMB)
 
 
 class WireHealth(Struct, gc=False):
@@ -178,30 +184,39 @@ class Digester:
     def digest(
         self, wire: WireAllocation, states: Mapping[str, WireTaskState], health: WireHealth | None
     ) -> Allocation:
-        job = wire.Job
-        group = job and next((each for each in job.TaskGroups or () if each.Name == wire.TaskGroup), None)
-        namespace = wire.Namespace or "default"
-        if not (job and group) or job.Type not in JOB_TYPES:
-            raise Inconsistent
-        if job.ID not in (None, wire.JobID) or (job.Namespace or namespace) != namespace:
-            raise Inconsistent
-        tasks = _tasks(wire, group)
-        templates = any(task.Templates for task in group.Tasks or ())
-        placed = Job(namespace, wire.job_name(), wire.TaskGroup)
-        spec = _shared(Spec(placed, job.Type, self._meta(job, group), tasks, templates))
-        ended = [states[task.name].ended_at() if task.name in states else NOT_ENDED for task in tasks]
+        spec = self._spec(wire)
         # A lost allocation's tasks run until the client hears of it; a failed one may never have started any.
-        if wire.ClientStatus in ENDED_STATUSES and not any(
-            each.State == "running" for each in states.values()
-        ):
-            ended = [max(each, ENDED_SOMETIME) for each in ended]
+        over = wire.ClientStatus in ENDED_STATUSES and all(
+            each.State != "running" for each in states.values()
+        )
+        ended = []
+        for task in spec.tasks:
+            at = states[task.name].ended_at() if task.name in states else NOT_ENDED
+            ended.append(max(at, ENDED_SOMETIME) if over else at)
         live = NOT_ENDED in ended if ended else wire.ClientStatus not in ENDED_STATUSES
-        undecided = bool(wire.DeploymentID) and (health is None or health.Healthy is None)
+        undecided = wire.DeploymentID != "" and (health is None or health.Healthy is None)
         return Allocation(spec, tuple(ended), live, undecided, sys.intern(wire.NodeName), wire.CreateIndex)
+
+    def _spec(self, wire: WireAllocation) -> Spec:
+        job = wire.Job
+        namespace = wire.Namespace or "default"
+        if not job or job.ID not in (None, wire.JobID) or (job.Namespace or namespace) != namespace:
+            raise Inconsistent
+        for group in job.TaskGroups or ():
+            if group.Name == wire.TaskGroup:
+                break
+        else:
+            raise Inconsistent
+        meta = self._meta(job, group) if self._no_meta else ()
+        resources = (wire.AllocatedResources and wire.AllocatedResources.Tasks) or wire.TaskResources or {}
+        reserved = frozenset(resources.items())
+        return _shared_spec(
+            namespace, wire.job_name(), group.Name, job.Type, meta, group.Tasks or (), reserved
+        )
 
     def _meta(self, job: WireJob, group: WireGroup) -> tuple[str, ...]:
         values = self._no_meta
-        for raw in (job.Meta, group.Meta) if values else ():
+        for raw in (job.Meta, group.Meta):
             if raw and (meta := self._decode_meta(raw)):
                 pairs = zip(values, msgspec.structs.astuple(meta), strict=True)
                 values = tuple(old if new is None else new[:MAX_META_CHARACTERS] for old, new in pairs)
@@ -214,20 +229,21 @@ def parent_by_id(job_id: str) -> str:
     return child[1] if child else job_id
 
 
-def _tasks(wire: WireAllocation, group: WireGroup) -> tuple[Task, ...]:
-    if wire.AllocatedResources and (new := wire.AllocatedResources.Tasks):
-        reserved = {
-            name: (each.Cpu.CpuShares, each.Memory.MemoryMB, len(each.Cpu.ReservedCores or ()))
-            for name, each in new.items()
-        }
-    else:
-        reserved = {name: (each.CPU, each.MemoryMB, 0) for name, each in (wire.TaskResources or {}).items()}
-    names = [task.Name for task in group.Tasks or ()]
-    if reserved and reserved.keys() != set(names):
-        raise Inconsistent
-    return tuple([Task(name, *reserved.get(name, (0, 0, 0))) for name in names])
-
-
 @lru_cache(maxsize=256)
-def _shared(spec: Spec) -> Spec:
-    return spec
+def _shared_spec(
+    namespace: str,
+    job_name: str,
+    group_name: str,
+    job_type: str,
+    meta: tuple[str, ...],
+    wire_tasks: tuple[WireTask, ...],
+    resources: frozenset[tuple[str, WireTaskResources | WireOldResources]],
+) -> Spec:
+    """Worked out once for a task group, and for all the children of a periodic or dispatched job."""
+    reserved = {name: each.of(name) for name, each in resources}
+    names = [task.Name for task in wire_tasks]
+    if job_type not in JOB_TYPES or (reserved and reserved.keys() != set(names)):
+        raise Inconsistent
+    tasks = tuple([reserved[name] if reserved else Task(name, 0, 0) for name in names])
+    has_templates = any(task.Templates for task in wire_tasks)
+    return Spec(Job(namespace, job_name, group_name), job_type, meta, tasks, has_templates)

@@ -7,8 +7,13 @@ passes afterwards, and may be anything until then.
 
 import os
 import struct
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable
 from functools import lru_cache
+from itertools import repeat
+
+from isal.isal_zlib import crc32
+from msgspec import Struct
 
 MAGIC = 0xED0CDAED
 VERSION = 2
@@ -23,8 +28,8 @@ _BRANCH_ELEMENT = struct.Struct("=IIQ")
 _LEAF_ELEMENT = struct.Struct("=IIII")
 _BUCKET = struct.Struct("=Q8x")
 
-# A key, its value, and whether that value is a bucket.
-Item = tuple[bytes, bytes, int]
+# Is given a leaf page, and the number of its keys.
+TakeLeaf = Callable[[bytes, int], None]
 
 
 class Unreadable(Exception):
@@ -33,6 +38,24 @@ class Unreadable(Exception):
 
 class Moved(Exception):
     """A commit came after the snapshot began: discard what was read since it was last confirmed."""
+
+
+class Contents(Struct, gc=False):
+    """What a bucket holds, or some of its leaf pages."""
+
+    values: dict[bytes, bytes] = {}
+    buckets: dict[bytes, bytes] = {}
+
+    def add_leaf(self, page: bytes, count: int) -> None:
+        end = 16 + 16 * count
+        for is_bucket, position, key_size, value_size in _LEAF_ELEMENT.iter_unpack(page[16:end]):  # noqa: B007
+            value_at = end + key_size
+            key = page[end:value_at]
+            end = value_at + value_size
+            (self.buckets if is_bucket else self.values)[key] = page[value_at:end]
+        # bbolt packs keys and values in order, so the last one's position vouches for the sizes before it.
+        if end > len(page) or (count and end != 16 * count + position + key_size + value_size):
+            raise Unreadable("a page is damaged")
 
 
 class Snapshot:
@@ -57,112 +80,95 @@ class Snapshot:
         self.size = os.fstat(fd).st_size
         # In a sound file a page has one parent. This bounds the work on one whose pages share children.
         self._budget = 2 * self.size
-        # Where each page that was read lies, and its content, for as long as the caller leaves them here.
-        self.trail: list[tuple[int, bytes]] = []
+        # The pages that were read, by offset, for as long as the caller leaves them here.
+        self.trail: dict[int, bytes] = {}
+        # The size of the last page at each place in the trail. Buckets are alike, so one read mostly does.
+        self._sizes: dict[int, int] = {}
 
     def confirm(self) -> None:
         if os.pread(self._fd, _META.size, self._next_at) != self._next_meta:
             raise Moved
 
-    def top(self) -> list[Item]:
-        return self.items(_BUCKET.pack(self._root))
+    def fingerprint(self) -> bytes:
+        """A checksum of the trail's pages, then their offsets, then their sizes."""
+        pages = self.trail.values()
+        return array("Q", [sum(map(crc32, pages)), *self.trail, *map(len, pages)]).tobytes()
 
-    def items(self, bucket: bytes, start: bytes = b"") -> list[Item]:
-        """What a bucket holds, given its value. Pages with only keys below `start` are not read."""
-        root = root_page(bucket)
-        if not root:
-            return leaf_items(bucket[_BUCKET.size :])
-        page = self._page(root)
-        if page[8] != BRANCH:
-            return leaf_items(page)
-        items = []
-        for child in _children(page, start):
-            page = self._page(child)
-            for leaf in self._leaves(page, start, 1) if page[8] == BRANCH else (page,):
-                items += leaf_items(leaf)
-        return items
+    def matches(self, fingerprint: bytes) -> bool:
+        numbers = array("Q", fingerprint)
+        middle = len(numbers) // 2 + 1
+        pages = map(os.pread, repeat(self._fd), numbers[middle:], numbers[1:middle])
+        return sum(map(crc32, pages)) == numbers[0]
 
-    def leaves(self, bucket: bytes, start: bytes = b"") -> Iterator[bytes]:
-        """A bucket's leaf pages in key order, from the one where the key `start` belongs."""
-        root = root_page(bucket)
-        return self._leaves(self._page(root) if root else bucket[_BUCKET.size :], start, 0)
+    def top(self) -> Contents:
+        return self.read(_BUCKET.pack(self._root))
 
-    def _leaves(self, page: bytes, start: bytes, depth: int) -> Iterator[bytes]:
-        if _shape(page)[0] != BRANCH:
-            yield page
+    def read(self, bucket: bytes, start: bytes = b"", take: TakeLeaf | None = None) -> Contents:
+        """What a bucket holds, given its value. Pages with only keys below `start` are not read.
+
+        With `take`, the leaf pages go there instead, one by one in key order.
+        """
+        contents = Contents()
+        if root := root_page(bucket):
+            self._descend(root, start, take or contents.add_leaf, 0)
+        else:
+            (take or contents.add_leaf)(*_inline_leaf(bucket))
+        return contents
+
+    def _descend(self, page_id: int, start: bytes, take: TakeLeaf, depth: int) -> None:
+        page_size = self._page_size
+        offset = page_id * page_size
+        place = len(self.trail)
+        guess = self._sizes.get(place, page_size)
+        page = os.pread(self._fd, guess, offset) if 2 <= page_id < self._page_count else b""
+        if len(page) < page_size:
+            raise Unreadable("it is truncated, or names a page that it does not have")
+        own_id, flags, count, overflow = _HEADER.unpack_from(page)
+        size = page_size + overflow * page_size
+        if size != len(page) and size <= min(MAX_PAGE_BYTES, self._budget):
+            self._sizes[place] = size
+            page = os.pread(self._fd, size, offset)
+        self._budget -= len(page)
+        if own_id != page_id or size != len(page) or 16 * count >= size or self._budget < 0:
+            raise Unreadable("a page is damaged")
+        self.trail[offset] = page
+        if flags == LEAF:
+            take(page, count)
+        elif flags != BRANCH or not count:
+            raise Unreadable("a page is damaged")
         elif depth >= MAX_DEPTH:
             raise Unreadable("its tree of pages has a cycle")
         else:
-            for child in _children(page, start):
-                yield from self._leaves(self._page(child), start, depth + 1)
-
-    def _page(self, page_id: int) -> bytes:
-        size = self._page_size
-        offset = page_id * size
-        if not 2 <= page_id < self._page_count or offset + size > self.size:
-            raise Unreadable("it is truncated, or names a page that it does not have")
-        page = os.pread(self._fd, size, offset)
-        own_id, flags, _, overflow = _HEADER.unpack_from(page) if len(page) == size else (0, 0, 0, 0)
-        if overflow:
-            size += overflow * size
-            if size <= min(MAX_PAGE_BYTES, self._budget):
-                page = os.pread(self._fd, size, offset)
-        self._budget -= len(page)
-        if own_id != page_id or flags not in (BRANCH, LEAF) or len(page) != size or self._budget < 0:
-            raise Unreadable("a page is damaged")
-        self.trail.append((offset, page))
-        return page
+            first = _element_of(start, page, count) if start else 16
+            for _, _, child in _BRANCH_ELEMENT.iter_unpack(page[first : 16 + 16 * count]):
+                self._descend(child, start, take, depth + 1)
 
 
 def root_page(bucket: bytes) -> int:
     """Any commit that changes a bucket moves its root. 0 if it has none, and lies inside its parent."""
-    if len(bucket) < _BUCKET.size:
-        raise Unreadable("a bucket is damaged")
-    root: int = _BUCKET.unpack_from(bucket)[0]
+    try:
+        root: int = _BUCKET.unpack_from(bucket)[0]
+    except struct.error:
+        raise Unreadable("a bucket is damaged") from None
     return root
 
 
-def leaf_items(page: bytes) -> list[Item]:
-    flags, count = _shape(page)
-    if flags != LEAF:
-        raise Unreadable("a page is damaged")
-    items = []
-    element_at = 16
-    end = 16 + 16 * count
-    for item_flags, position, key_size, value_size in _LEAF_ELEMENT.iter_unpack(page[16:end]):
-        # bbolt packs keys and values in order, so none overlap.
-        if element_at + position != end:
-            raise Unreadable("a page is damaged")
-        value_at = end + key_size
-        key = page[end:value_at]
-        end = value_at + value_size
-        items.append((key, page[value_at:end], item_flags & 1))
-        element_at += 16
-    if end > len(page):
-        raise Unreadable("a page is damaged")
-    return items
-
-
-def _children(branch: bytes, start: bytes) -> list[int]:
-    """A branch page's children, from the one where the key `start` belongs."""
-    children: list[int] = []
-    element_at = 16
-    for position, key_size, child in _BRANCH_ELEMENT.iter_unpack(branch[16 : 16 + 16 * _shape(branch)[1]]):
-        if start and branch[element_at + position : element_at + position + key_size] <= start:
-            children.clear()
-        children.append(child)
-        element_at += 16
-    if not children:
-        raise Unreadable("a page is damaged")
-    return children
-
-
-def _shape(page: bytes) -> tuple[int, int]:
+def _inline_leaf(bucket: bytes) -> tuple[bytes, int]:
+    page = bucket[_BUCKET.size :]
     if len(page) >= _HEADER.size:
         _, flags, count, _ = _HEADER.unpack_from(page)
-        if 16 + 16 * count <= len(page):
-            return flags, count
-    raise Unreadable("a page is damaged")
+        if flags == LEAF and 16 + 16 * count <= len(page):
+            return page, count
+    raise Unreadable("a bucket is damaged")
+
+
+def _element_of(key: bytes, branch: bytes, count: int) -> int:
+    """Where in a branch page the element lies whose child the key belongs in."""
+    for at in range(16 * count, 16, -16):
+        position, key_size, _ = _BRANCH_ELEMENT.unpack_from(branch, at)
+        if branch[at + position : at + position + key_size] <= key:
+            return at
+    return 16
 
 
 @lru_cache(maxsize=8)

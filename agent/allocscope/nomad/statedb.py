@@ -1,11 +1,9 @@
 """The allocations in a Nomad client's state.db, kept up to date by reading only what has changed."""
 
-import contextlib
-import os
 import re
 import sys
 import time
-from array import array
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -21,7 +19,7 @@ from allocscope.nomad.allocation import (
     WireHealth,
     WireTaskState,
 )
-from allocscope.nomad.bolt import Item, Moved, Snapshot, Unreadable, leaf_items, root_page
+from allocscope.nomad.bolt import Contents, Moved, Snapshot, Unreadable, root_page
 from allocscope.nomad.paths import ALLOC_ID
 
 Cause = Literal["task", "alloc"]
@@ -33,8 +31,10 @@ MAX_ALLOCATIONS = 20_000
 SETTLE_SECONDS = 10
 # A scan gives up when this many commits in a row each left it no time to read one allocation.
 MAX_STALLS = 50
+# How many allocations a scan reads before it confirms them. Each commit that interrupts it halves this.
+BATCH = 32
 
-_ALLOC_ID = re.compile(ALLOC_ID.encode())
+_ALLOC_ID = re.compile(ALLOC_ID)
 _TASK_PREFIX = b"task-"
 _DAMAGE = (Unreadable, Inconsistent, msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -60,11 +60,15 @@ class _Bucket(Struct, gc=False):
     """
 
     root: int
-    # Checksums of where the tasks' buckets lie, and of what they hold. None if the bucket is damaged.
+    # Checksums of where the tasks' buckets lie, and of the tasks' states. None if the bucket is damaged.
     task_roots: int = 0
-    task_content: int | None = None
-    # The checksum of the bucket's pages, then each one's offset and length.
-    pages: "array[int] | None" = None
+    task_states: int | None = None
+    fingerprint: bytes | None = None
+
+
+# An allocation's id, its bucket, and what that decodes to, if anything. True once the snapshot is confirmed.
+_Reading = tuple[str, _Bucket, Allocation | None]
+_Visit = Callable[[Snapshot, str, bytes], _Reading | None]
 
 
 class Changes(Struct):
@@ -111,20 +115,21 @@ class StateDb:
             self.forget_pages()
         seen: set[str] = set()
 
-        def visit(snapshot: Snapshot, alloc_id: str, value: bytes) -> None:
-            known = self._buckets.get(alloc_id)
-            if (
-                known is None
-                or known.root != root_page(value)
-                or not known.root
-                or alloc_id in self.damaged
-                # Moving a root away and back takes two commits.
-                or (known.pages and snapshot.txid > self.txid + 1 and not _same_pages(fd, known.pages))
-            ):
-                self._refresh(snapshot, alloc_id, value, known)
-            elif known.pages and _has_settled(self.allocations[alloc_id]):
-                known.pages = None
+        def visit(snapshot: Snapshot, alloc_id: str, value: bytes) -> _Reading | None:
             seen.add(alloc_id)
+            known = self._buckets.get(alloc_id)
+            if known is None or known.task_states is None or not (root := root_page(value)):
+                return self._read(snapshot, alloc_id, value)
+            if known.fingerprint is None:
+                return None if root == known.root else self._read_settled(snapshot, alloc_id, value, known)
+            # Moving a root away and back takes two commits.
+            if root != known.root or (
+                snapshot.txid > self.txid + 1 and not snapshot.matches(known.fingerprint)
+            ):
+                return self._read(snapshot, alloc_id, value)
+            if _has_settled(self.allocations[alloc_id]):
+                known.fingerprint = None
+            return None
 
         if not self._scan(fd, visit, lambda leaf: True):
             return False
@@ -147,141 +152,124 @@ class StateDb:
             leaves.add(checksum := crc32(leaf))
             return checksum not in self._peeked_leaves
 
-        def visit(snapshot: Snapshot, alloc_id: str, value: bytes) -> None:
-            if alloc_id not in self._buckets:
-                self._read(snapshot, alloc_id, value, None)
+        def visit(snapshot: Snapshot, alloc_id: str, value: bytes) -> _Reading | None:
+            return None if alloc_id in self._buckets else self._read(snapshot, alloc_id, value)
 
         if self._scan(fd, visit, is_new):
             self._peeked_txid, self._peeked_leaves = txid, leaves
 
-    def _scan(
-        self, fd: int, visit: Callable[[Snapshot, str, bytes], None], wanted: Callable[[bytes], bool]
-    ) -> bool:
+    def _scan(self, fd: int, visit: _Visit, wanted: Callable[[bytes], bool]) -> bool:
         """Visits allocations in key order. After a commit it goes on from the same key, in a new snapshot."""
-        done = b""
-        stalls = 0
+        done = before = b""
+        stalls, batch_size = 0, BATCH
+
+        def take(leaf: bytes, count: int) -> None:
+            nonlocal done, before, stalls
+            snapshot.confirm()
+            snapshot.trail.clear()
+            if not wanted(leaf):
+                return
+            listed = Contents()
+            listed.add_leaf(leaf, count)
+            keys = list(listed.buckets)
+            if len(keys) != count or keys != sorted(keys) or (keys and keys[0] <= before):
+                raise Unreadable("its list of allocations is damaged")
+            before = keys[-1] if keys else before
+            for at in range(bisect(keys, done), count, batch_size):
+                batch = keys[at : at + batch_size]
+                readings = [visit(snapshot, key.decode("latin-1"), listed.buckets[key]) for key in batch]
+                snapshot.confirm()
+                for reading in filter(None, readings):
+                    self._keep(*reading)
+                done, stalls = batch[-1], 0
+
         while stalls < MAX_STALLS:
-            snapshot = Snapshot(fd)
+            snapshot, before = Snapshot(fd), b""
             try:
                 try:
-                    index = _allocations_bucket(snapshot)
-                    before = b""
-                    for leaf in snapshot.leaves(index, done) if index else ():
-                        snapshot.confirm()
-                        snapshot.trail.clear()
-                        for key, value, is_bucket in leaf_items(leaf) if wanted(leaf) else ():
-                            if key <= before or not is_bucket:
-                                raise Unreadable("its list of allocations is damaged")
-                            before = key
-                            if key > done:
-                                visit(snapshot, key.decode("latin-1"), value)
-                                done, stalls = key, 0
+                    if index := _allocations_bucket(snapshot):
+                        snapshot.read(index, done, take)
                 finally:
                     # What looks like damage may be a page that was reused under us.
                     snapshot.confirm()
             except Moved:
-                stalls += 1
+                stalls, batch_size = stalls + 1, max(batch_size // 2, 1)
             else:
                 return True
         return False
 
-    def _refresh(self, snapshot: Snapshot, alloc_id: str, value: bytes, known: _Bucket | None) -> None:
+    def _read_settled(self, snapshot: Snapshot, alloc_id: str, value: bytes, known: _Bucket) -> _Reading:
         """Nomad rewrites every allocation once a minute. Of a settled one, little needs reading."""
-        if known and not known.pages and known.task_content is not None and (root := root_page(value)):
-            try:
-                same_tasks = _task_roots(snapshot.items(value, _TASK_PREFIX)) == known.task_roots
-            except Unreadable:
-                same_tasks = False
-            if same_tasks:
-                snapshot.confirm()
-                known.root = root
-                self.changes.rewrites.append((sys.intern(alloc_id), "alloc"))
-                return
-        self._read(snapshot, alloc_id, value, known)
+        snapshot.trail.clear()
+        try:
+            if _task_roots(snapshot.read(value, _TASK_PREFIX)) == known.task_roots:
+                bucket = _Bucket(root_page(value), known.task_roots, known.task_states)
+                return alloc_id, bucket, self.allocations[alloc_id]
+        except Unreadable:
+            pass
+        return self._read(snapshot, alloc_id, value)
 
-    def _read(self, snapshot: Snapshot, alloc_id: str, value: bytes, known: _Bucket | None) -> None:
+    def _read(self, snapshot: Snapshot, alloc_id: str, value: bytes) -> _Reading:
+        root = root_page(value)
+        snapshot.trail.clear()
+        try:
+            own = snapshot.read(value)
+            wire = _decode_alloc(own.values.get(b"alloc", b"")).Alloc
+            if alloc_id != wire.ID:
+                raise Inconsistent
+            deploy = own.values.get(b"deploy_status")
+            health = None if deploy is None else _decode_deploy(deploy).DeploymentStatus
+            states = {}
+            checksum = 0
+            for key, task in own.buckets.items():
+                if key.startswith(_TASK_PREFIX):
+                    state = snapshot.read(task).values.get(b"task_state")
+                    if state is not None:
+                        states[key.removeprefix(_TASK_PREFIX).decode()] = _decode_task(state)
+                        checksum = crc32(state, checksum)
+            allocation = self._digester.digest(wire, states, health)
+        except _DAMAGE:
+            return alloc_id, _Bucket(root), None
+        fingerprint = None if _has_settled(allocation) else snapshot.fingerprint()
+        return alloc_id, _Bucket(root, _task_roots(own), checksum, fingerprint), allocation
+
+    def _keep(self, alloc_id: str, bucket: _Bucket, allocation: Allocation | None) -> None:
+        known = self._buckets.get(alloc_id)
         if known is None:
-            if not _ALLOC_ID.fullmatch(alloc_id.encode("latin-1")):
+            if not _ALLOC_ID.fullmatch(alloc_id):
                 raise Unreadable("its list of allocations is damaged")
             if len(self._buckets) >= MAX_ALLOCATIONS:
                 raise Unreadable(f"it holds more than {MAX_ALLOCATIONS} allocations")
         # One string then serves every table that names the allocation.
         alloc_id = sys.intern(alloc_id)
-        snapshot.trail.clear()
-        bucket = _Bucket(root_page(value))
-        allocation = None
-        with contextlib.suppress(*_DAMAGE):
-            allocation = self._decode(snapshot, alloc_id, snapshot.items(value), bucket)
-        snapshot.confirm()
+        self._buckets[alloc_id] = bucket
         if allocation is None:
             self.changes.damaged += alloc_id not in self.damaged
             self.damaged.add(alloc_id)
-            self._buckets[alloc_id] = _Bucket(bucket.root)
             return
         self.damaged.discard(alloc_id)
-        if known and known.task_content is not None:
-            task_changed = known.task_content != bucket.task_content
+        if known is not None and known.task_states is not None:
+            task_changed = known.task_states != bucket.task_states
             if task_changed or bucket.root:
                 self.changes.rewrites.append((alloc_id, "task" if task_changed else "alloc"))
-        if not _has_settled(allocation):
-            bucket.pages = _fingerprint(snapshot.trail)
-        self._buckets[alloc_id] = bucket
         if allocation != self.allocations.get(alloc_id):
             self.allocations[alloc_id] = allocation
             self.changes.allocations.append((alloc_id, allocation))
 
-    def _decode(self, snapshot: Snapshot, alloc_id: str, items: list[Item], bucket: _Bucket) -> Allocation:
-        bucket.task_roots = _task_roots(items)
-        wire = health = None
-        states = {}
-        content = 0
-        for key, value, is_bucket in items:
-            if is_bucket and key.startswith(_TASK_PREFIX):
-                for name, state, _ in snapshot.items(value):
-                    content = crc32(state, content)
-                    if name == b"task_state":
-                        states[key.removeprefix(_TASK_PREFIX).decode()] = _decode_task(state)
-            elif key == b"alloc":
-                wire = _decode_alloc(value).Alloc
-            elif key == b"deploy_status":
-                health = _decode_deploy(value).DeploymentStatus
-        if wire is None or alloc_id != wire.ID:
-            raise Inconsistent
-        bucket.task_content = content
-        return self._digester.digest(wire, states, health)
-
 
 def _allocations_bucket(snapshot: Snapshot) -> bytes:
     """Its value; empty where the client has had no allocation yet."""
-    top = {key: value for key, value, is_bucket in snapshot.top() if is_bucket}
-    meta = {key: value for key, value, _ in snapshot.items(top[b"meta"])} if b"meta" in top else {}
+    top = snapshot.top().buckets
+    meta = snapshot.read(top[b"meta"]).values if b"meta" in top else {}
     if top and meta.get(b"version") not in SCHEMA_VERSIONS:
         raise Unreadable("its schema version is unknown")
     return top.get(b"allocations", b"")
 
 
 def _has_settled(allocation: Allocation) -> bool:
-    return not allocation.live and time.time() - max(allocation.ended, default=0) > SETTLE_SECONDS
+    return not allocation.live and time.time() - max(allocation.ended or (0,)) > SETTLE_SECONDS
 
 
-def _task_roots(items: list[Item]) -> int:
-    checksum = 0
-    for key, value, is_bucket in items:
-        if is_bucket and key.startswith(_TASK_PREFIX):
-            checksum = crc32(value, checksum)
-    return checksum
-
-
-def _fingerprint(trail: list[tuple[int, bytes]]) -> "array[int]":
-    pages = array("Q", [0])
-    for offset, page in trail:
-        pages[0] = crc32(page, pages[0])
-        pages.extend((offset, len(page)))
-    return pages
-
-
-def _same_pages(fd: int, pages: "array[int]") -> bool:
-    checksum = 0
-    for at in range(1, len(pages), 2):
-        checksum = crc32(os.pread(fd, pages[at + 1], pages[at]), checksum)
-    return checksum == pages[0]
+def _task_roots(own: Contents) -> int:
+    """An allocation has no buckets but its tasks'."""
+    return crc32(b"".join(own.buckets.values()))

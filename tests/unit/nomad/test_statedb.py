@@ -1,9 +1,10 @@
+import itertools
 import os
 import random
 import struct
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 from hypothesis import given
@@ -15,6 +16,15 @@ from allocscope.nomad.bolt import Unreadable
 from allocscope.nomad.statedb import StateDb
 from tests.lab import fake_nomad_state as fake
 from tests.lab.fake_nomad_state import LONG_AGO, SECRET, StateFile, alloc_id, allocation, encode
+
+
+@pytest.fixture
+def new_file(tmp_path):
+    """A file left locked until the next collection would pass for the agent's in the inventory's tests."""
+    with ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(
+            closing(StateFile(tmp_path, *arguments, **options))
+        )
 
 
 def walked(file, db=None):
@@ -44,8 +54,8 @@ def snapshot(file, key):
 
 
 @pytest.mark.parametrize("page_size", [4096, 16384, 65536])
-def test_every_allocation_of_a_deep_tree(tmp_path, page_size):
-    file = StateFile(tmp_path, page_size)
+def test_every_allocation_of_a_deep_tree(new_file, page_size):
+    file = new_file(page_size)
     expected = fill(file, 1500 if page_size == 4096 else 50)
     assert names(walked(file)) == expected
 
@@ -75,8 +85,8 @@ def test_what_is_kept(file):
     assert not walked(file, db).allocations[record["ID"]].health_undecided
 
 
-def test_layout_of_nomad_0_9(tmp_path):
-    file = StateFile(tmp_path, version=b"2")
+def test_layout_of_nomad_0_9(new_file):
+    file = new_file(version=b"2")
     record = allocation(1, "cron/periodic-17", parent="cron", type="batch")
     record |= {"AllocatedResources": None, "TaskResources": {"main": {"CPU": 500, "MemoryMB": 256}}}
     del record["Namespace"], record["NodeName"], record["Job"]["Namespace"]
@@ -94,8 +104,8 @@ def test_job_whose_own_id_looks_like_a_childs_keeps_it(file):
 
 
 @pytest.mark.parametrize("version", [b"4", b"1", b""])
-def test_unknown_schema_gives_no_names(tmp_path, version):
-    file = StateFile(tmp_path, version=version)
+def test_unknown_schema_gives_no_names(new_file, version):
+    file = new_file(version=version)
     fill(file, 2)
     db = StateDb()
     with pytest.raises(Unreadable, match="schema version"):
@@ -128,6 +138,43 @@ def test_rewrites_and_their_causes(file):
     file.commit()
     changes = walked(file, db).take_changes()
     assert (changes.rewrites, changes.allocations) == ([(alloc_id(9), "task")], [(alloc_id(2), None)])
+
+
+@pytest.mark.parametrize("state", ["running", "dead"])
+def test_nomads_shutdown_changes_no_task_state(file, state):
+    """It writes every task's `local_state` again, with its maps in a new order."""
+    fill(file, 1, state)
+    db = walked(file)
+    file.allocations[alloc_id(0)][b"task-main"][b"local_state"] += b"\0"
+    file.commit()
+    assert rewrites(file, db) == [(alloc_id(0), "alloc")]
+
+
+def test_buckets_of_unlike_sizes_and_shapes(file):
+    chance = random.Random(0)
+    expected = {}
+    for number in range(30):
+        tasks = [f"t{each}" for each in range(chance.choice([1, 2, 2, 100]))]
+        padding = {"Payload": "x" * chance.choice([0, 5000, 50_000])}
+        file.put(allocation(number, tasks=tasks, job_fields=padding), chance.choice(["running", "dead"]))
+        expected[alloc_id(number)] = tasks
+    file.commit()
+    db = walked(file)
+    assert {key: [task.name for task in each.spec.tasks] for key, each in db.allocations.items()} == expected
+    file.commit()
+    file.commit()
+    assert rewrites(file, db) == []
+
+
+def test_children_of_a_job_share_a_spec_unless_they_differ(file):
+    for number, megabytes in enumerate([64, 64, 65]):
+        record = allocation(number, f"etl/dispatch-17-0000000{number}", parent="etl", type="batch")
+        record["AllocatedResources"]["Tasks"]["main"]["Memory"]["MemoryMB"] = megabytes
+        file.put(record)
+    file.commit()
+    first, second, larger = (walked(file).allocations[alloc_id(number)].spec for number in range(3))
+    assert first is second
+    assert (first.tasks, larger.tasks) == ((Task("main", 100, 64),), (Task("main", 100, 65),))
 
 
 def test_change_is_seen_when_the_root_returns_to_its_page(file):
@@ -239,6 +286,20 @@ def test_commits_in_the_middle_of_a_walk(file, monkeypatch, seed):
     assert walked(file, db).allocations == walked(file).allocations
 
 
+def test_walk_gets_through_gaps_too_short_for_a_batch(file, monkeypatch):
+    expected = fill(file, 40)
+    reads = itertools.count(1)
+    pread = os.pread
+
+    def interrupted(*arguments):
+        if next(reads) % 25 == 0:
+            file.commit()
+        return pread(*arguments)
+
+    monkeypatch.setattr(os, "pread", interrupted)
+    assert names(walked(file)) == expected
+
+
 def test_walk_gives_up_on_a_writer_that_leaves_no_gap(file, monkeypatch):
     expected = fill(file, 2)
     db = walked(file)
@@ -288,10 +349,12 @@ def test_damaged_allocation_keeps_its_name_and_spoils_no_other(file):
 
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
-    file = StateFile(tmp_path_factory.mktemp("sound"))
-    file.put(allocation(90, "parent/periodic-17", parent="parent", type="batch", Namespace="team"), "dead")
-    fill(file, 3)
-    return file.path.read_bytes(), names(walked(file))
+    with closing(StateFile(tmp_path_factory.mktemp("sound"))) as file:
+        file.put(
+            allocation(90, "parent/periodic-17", parent="parent", type="batch", Namespace="team"), "dead"
+        )
+        fill(file, 3)
+        return file.path.read_bytes(), names(walked(file))
 
 
 def names_in(content):
