@@ -14,7 +14,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 log = logging.getLogger(__name__)
@@ -52,16 +51,16 @@ _T = TypeVar("_T")
 Steps = Generator[int | Job, Any, _T]
 
 
-@dataclass(eq=False, slots=True)
 class Connection:
-    socket: socket.socket
-    peer: str
-    since: float = 0
-    deadline: float = 0
-    # The body being sent.
-    held: bytes = b""
-    job: Job | None = None
-    steps: Steps[None] = field(init=False)
+    steps: Steps[None]
+
+    def __init__(self, accepted: socket.socket, peer: str) -> None:
+        self.socket = accepted
+        self.peer = peer
+        self.since = self.deadline = 0.0
+        # The body being sent.
+        self.held = b""
+        self.job: Job | None = None
 
     def allow(self, seconds: float) -> None:
         """Begin a step that must end within this time, however the client trickles."""

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import socket
-import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
@@ -91,8 +90,14 @@ class Client:
         self._connection.auto_open = False
         self._socket: socket.socket | None = None
         self._closed = False
+        self._tls = None
+        self._closed_errors: tuple[type[OSError], ...] = (ConnectionError,)
         if self.endpoint.scheme == "https":
-            settings.tls_context()
+            from allocscope.nomad import tls
+
+            self._tls = tls
+            self._closed_errors += (tls.Closed,)
+            tls.context(settings)
 
     def get(self, path: str, shape: type[T], params: Params | None = None, *, wait: float = 0) -> Reply[T]:
         """One object. With `wait` (seconds) and an `index` in `params`, this is a blocking query."""
@@ -211,7 +216,7 @@ class Client:
             self._connection.sock.settimeout(patience)
             self._connection.request("GET", target, headers=self._headers)
             return self._connection.getresponse()
-        except (ConnectionError, ssl.SSLEOFError):
+        except self._closed_errors:
             # The other side may have closed a connection that lay idle.
             if not reused:
                 raise
@@ -220,7 +225,7 @@ class Client:
 
     def _connect(self) -> None:
         scheme, host, port, _ = self.endpoint
-        context = self.settings.tls_context() if scheme == "https" else None
+        context = self._tls.context(self.settings) if self._tls else None
         if scheme == "unix":
             self._connection.sock = sock = socket.socket(socket.AF_UNIX)
             sock.settimeout(self.timeout)
@@ -271,18 +276,9 @@ class Client:
 
     def _explain(self, path: str, error: BaseException) -> ApiError | None:
         nomad = f"Nomad at {self.endpoint}"
+        if self._tls and (text := self._tls.explain(error, nomad)):
+            return Unreachable(text)
         match error:
-            case ssl.SSLCertVerificationError():
-                return Unreachable(
-                    f"cannot verify {nomad}: {error.verify_message.rstrip('.')};"
-                    " check NOMAD_CACERT and NOMAD_TLS_SERVER_NAME"
-                )
-            case ssl.SSLError():
-                reason = (getattr(error, "reason", None) or "closed").lower().replace("_", " ")
-                return Unreachable(
-                    f"TLS with {nomad} failed: {reason};"
-                    " check the scheme of NOMAD_ADDR, NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
-                )
             case TimeoutError():
                 return TimedOut(f"{nomad} did not answer {path} within {self.timeout:g} s")
             case OSError():

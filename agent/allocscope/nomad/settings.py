@@ -1,12 +1,12 @@
 """Where Nomad's API is and how to prove who we are: the NOMAD_* variables, as Nomad's CLI reads them."""
 
 import base64
-import ssl
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import unquote, urlsplit
+
+from msgspec import Struct
 
 from allocscope.errors import UserError
 
@@ -29,12 +29,11 @@ class Endpoint(NamedTuple):
         return f"unix://{self.host}" if self.scheme == "unix" else f"{self.scheme}://{host}:{self.port}"
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Struct, frozen=True):
     # An address may hold a password, so messages show `endpoint()` instead.
-    address: str = field(default=DEFAULT_ADDRESS, repr=False)
-    token: str = field(default="", repr=False)
-    http_auth: str = field(default="", repr=False)
+    address: str = DEFAULT_ADDRESS
+    token: str = ""
+    http_auth: str = ""
     region: str = ""
     namespace: str = ""
     ca_cert: str = ""
@@ -43,6 +42,9 @@ class Settings:
     client_key: str = ""
     tls_server_name: str = ""
     skip_verify: bool = False
+
+    def __repr__(self) -> str:
+        return "Settings(...)"
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str]) -> Self:
@@ -93,37 +95,6 @@ class Settings:
             pair = auth if ":" in auth else f"{auth}:"
             headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
         return headers
-
-    def tls_context(self) -> ssl.SSLContext:
-        """Reads the files anew, so that a rotated certificate is used from the next connection on."""
-        if bool(self.client_cert) != bool(self.client_key):
-            raise UserError("only one of NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY is set; set both")
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        # Go trusts any certificate in the pool, an intermediate one too.
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        if self.skip_verify:
-            context.check_hostname = False
-            context.verify_mode = ssl.CERT_NONE
-        setting = f"NOMAD_CACERT {self.ca_cert}" if self.ca_cert else f"NOMAD_CAPATH {self.ca_path}"
-        try:
-            if self.ca_cert:
-                context.load_verify_locations(self.ca_cert)
-            elif self.ca_path:
-                # OpenSSL would want hashed file names here; Nomad reads every file.
-                for path in Path(self.ca_path).iterdir():
-                    if path.is_file():
-                        context.load_verify_locations(path)
-            elif not self.skip_verify:
-                context.load_default_certs()
-            if self.client_cert:
-                setting = f"NOMAD_CLIENT_CERT {self.client_cert} with NOMAD_CLIENT_KEY {self.client_key}"
-                # Without a password OpenSSL would ask the terminal for that of an encrypted key.
-                context.load_cert_chain(self.client_cert, self.client_key, password="")
-        except ssl.SSLError:
-            raise UserError(f"cannot load {setting}; give matching, unencrypted PEM files") from None
-        except OSError as error:
-            raise UserError(f"cannot read {setting}: {error.strerror}") from None
-        return context
 
 
 def _is_one_word(text: str) -> bool:

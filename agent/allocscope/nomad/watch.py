@@ -11,7 +11,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 import msgspec
 
@@ -41,17 +40,16 @@ MAX_LIST_PAUSE_SECONDS = 600
 NAMESPACE_CHECK_SECONDS = 600
 
 
-@dataclass
-class Shared:
+class Shared(msgspec.Struct):
     """What all of a host's watches have in common, and what outlives one."""
 
     settings: Settings
     meta_keys: Sequence[str]
     evals: bool
     complaints: Complaints
-    started: float = field(default_factory=time.time)
-    logs: dict[str, EvaluationLog] = field(default_factory=dict)
-    findings: deque[Findings] = field(default_factory=deque)
+    started: float = msgspec.field(default_factory=time.time)
+    logs: dict[str, EvaluationLog] = {}
+    findings: deque[Findings] = msgspec.field(default_factory=deque)
     # Nodes that a state.db names.
     known_nodes: frozenset[str] = frozenset()
 

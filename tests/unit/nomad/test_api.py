@@ -4,12 +4,12 @@ import socket
 import ssl
 import threading
 import tracemalloc
-from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Struct
+from msgspec.structs import replace
 
 from allocscope.errors import UserError
 from allocscope.nomad import api
