@@ -75,4 +75,4 @@ def batch(job_id, argv="true", driver="raw_exec", count=1, **task_options):
 def crash_loop(job_id, delay=1.0, driver="raw_exec"):
     """A service whose task fails at once, and is restarted after `delay` seconds for ever."""
     policy = {"Attempts": 10**5, "Delay": int(delay * 10**9), "Interval": 10**15, "Mode": "delay"}
-    return job(job_id, task("main", "exit 1", driver), group={"RestartPolicy": policy})
+    return job(job_id, task("main", "exit 1", driver, cpu=100), group={"RestartPolicy": policy})

@@ -37,7 +37,8 @@ def eventually(check, timeout=15, interval=0.2):
     while True:
         try:
             return check()
-        except AssertionError:
+        # `[only] = found` asserts too.
+        except (AssertionError, ValueError):
             if time.monotonic() > deadline:
                 raise
         time.sleep(interval * SLOWDOWN**0.5)

@@ -2,11 +2,13 @@
 
 import re
 import struct
+import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 from tests.lab import programs
+from tests.lab.support import wait_for
 
 
 def status(pid):
@@ -74,6 +76,17 @@ def commits(state_db):
         [page_size] = struct.unpack_from("I", first, 24)
         file.seek(page_size)
         return max(struct.unpack_from("Q", meta, 64)[0] for meta in (first, file.read(4096))) - 1
+
+
+def wait_until_idle(state_db):
+    """Until Nomad has not committed for two seconds."""
+
+    def is_idle():
+        before = commits(state_db)
+        time.sleep(2)
+        return commits(state_db) == before
+
+    wait_for(is_idle, "a pause in Nomad's commits")
 
 
 class ConsulTally:

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.lab import jobs, programs
+from tests.lab import jobs, programs, truth
 from tests.lab.agent import Allocscope
 from tests.lab.consul import Consul
 from tests.lab.nomad import Cluster
@@ -19,6 +19,7 @@ def test_a_quiet_cluster_gives_no_finding_with_or_without_an_agent(lab):
     allocs = cluster.run(jobs.service("web", count=2, cpu=100))
 
     def diagnose():
+        truth.wait_until_idle(cluster.state_db)
         result = lab.run(["allocscope", "diagnose", "--json", "--seconds=3"], check=False)
         verdict = json.loads(result.stdout)
         assert (result.returncode, verdict["findings"], verdict["unknown"]) == (0, [], [])
@@ -80,8 +81,11 @@ def test_a_rootless_clients_pgrep_is_its_executors(lab):
 
 @pytest.fixture(scope="module")
 def findings(demo):
-    argv = ["allocscope", "diagnose", "--json", f"--seconds={10 * SLOWDOWN**0.5}"]
-    with demo.lab.spawn(argv, stdout=subprocess.PIPE) as diagnose:
+    # The demo's own agent has seen the node change so often that it now looks for evaluations seldom.
+    agent = Allocscope(demo.lab, port=demo.lab.free_port())
+    agent.eventually(lambda scrape: scrape.value("node_core_hertz"))
+    argv = ["allocscope", "diagnose", "--json", f"--agent={agent.url}", f"--seconds={12 * SLOWDOWN**0.5}"]
+    with agent, demo.lab.spawn(argv, stdout=subprocess.PIPE) as diagnose:
         # Evaluations count only inside the window, and nothing shows when that has begun.
         output = None
         while output is None:

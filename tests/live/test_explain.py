@@ -87,7 +87,7 @@ def test_names_the_pid_collector_in_a_scanning_executor(demo):
 
 
 def test_names_the_agents_callers_that_commit_to_state_db(demo):
-    result = explain(demo.lab, demo.cluster.client.pid, "--seconds=3", "--json")
+    result = explain(demo.lab, demo.cluster.client.pid, "--seconds=5", "--json")
     commits = [";".join(stack["frames"]) for stack in stacks_of(result, "statedb-syncs")]
     assert all("bbolt.(*Tx).Commit" in frames for frames in commits)
     assert any(
@@ -99,6 +99,6 @@ def test_names_the_agents_callers_that_commit_to_state_db(demo):
 
 def test_follows_an_allocation_through_its_restarts(demo):
     [alloc_id] = demo.allocs["statedb-syncs"]
-    stacks = stacks_of(explain(demo.lab, alloc_id, "--seconds=3", "--json"), "on-cpu")
+    stacks = stacks_of(explain(demo.lab, alloc_id, "--seconds=6", "--json"), "on-cpu")
     assert {stack["alloc_id"] for stack in stacks} == {alloc_id}
     assert "executor" in {stack["role"] for stack in stacks}

@@ -62,6 +62,7 @@ def test_nomads_own_file_is_known_under_any_name(host):
 
 def test_state_db_that_is_older_than_allocscope(host):
     client, state_db = host.cluster.client, host.cluster.state_db
+    truth.wait_until_idle(state_db)
     with client.paused():
         before = truth.commits(state_db)
         late = host.another_agent()

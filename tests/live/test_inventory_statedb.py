@@ -25,8 +25,12 @@ def test_idle_client_shows_only_alloc_rewrites_and_a_crash_loop_leads_the_task_o
         return agent, before
 
     agent, commits_before = eventually(start_between_commits, timeout=60)
-    scrape = agent.expect(4, f"job_{REWRITES}", nomad_job="done", timeout=75)
-    assert scrape.by(REWRITES, "alloc_id", "cause").keys() == {(alloc_id, "alloc") for alloc_id in idle}
+
+    def snapshot_has_rewritten_each(scrape):
+        assert scrape.sum(f"job_{REWRITES}", nomad_job="done") == 4
+        assert scrape.by(REWRITES, "alloc_id", "cause").keys() == {(alloc_id, "alloc") for alloc_id in idle}
+
+    scrape = agent.eventually(snapshot_has_rewritten_each, timeout=75)
     assert scrape.by("client_info", "node_id", "pid") == {(cluster.node_id, str(cluster.client.pid)): 1}
     assert scrape.by("allocations", "state") == {"live": 1, "terminal": 4, "collected": 0}
     assert scrape.value("statedb_size_bytes") == cluster.state_db.stat().st_size

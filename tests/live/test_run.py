@@ -132,6 +132,12 @@ def test_malformed_setting(lab, flags, env, named):
     assert re.search(named, refusal(lab, ALLOCSCOPE, "run", *flags, env=env))
 
 
+def test_openssl_is_not_loaded_without_tls(lab):
+    agent = Allocscope(lab)
+    agent.scrape()
+    assert "libcrypto" not in Path(f"/proc/{agent.pid}/maps").read_text()
+
+
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 0), (signal.SIGKILL, -9)])
 def test_nothing_stays_in_the_kernel(lab, how, status):
     Consul(lab)
@@ -139,7 +145,9 @@ def test_nothing_stays_in_the_kernel(lab, how, status):
     puppet = spawn_puppet(lab)
     truth.assert_all_signals_counted(agent, puppet)
     puppet.connect()
-    descriptors = "".join(path.read_text() for path in Path(f"/proc/{agent.pid}/fdinfo").iterdir())
+    fdinfo = Path(f"/proc/{agent.pid}/fdinfo")
+    # A descriptor may close while they are read.
+    descriptors = wait_for(lambda: "".join(map(Path.read_text, fdinfo.iterdir())))
     objects = set(re.findall(r"^(prog|map|link)_id:\s+(\d+)", descriptors, re.MULTILINE))
     assert {kind for kind, _ in objects} == {"prog", "map", "link"}
 

@@ -27,8 +27,6 @@ NOT_IN_GUEST = {
         "judge the rates of the demo's loads, which need a CPU at full speed",
     ),
     "tests/live/test_explain.py": "needs BCC; test_explain_probe.py covers the kernel's side",
-    "tests/live/test_usage.py::test_core_hertz_follows": "reserves a core, and the guest has no other",
-    "tests/live/test_usage.py::test_node_sums_equal": "holds only until an owner expires, after 5 minutes",
 }
 
 

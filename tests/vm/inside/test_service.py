@@ -58,7 +58,7 @@ def test_runs_confined_on_fentry_and_leaves_nothing(machine):
 
     agent.stop()
     assert (agent.process.show("Result"), agent.process.poll()) == ("success", 0)
-    assert links() == before
+    wait_for(lambda: links() == before, "the kernel to free every link")
 
 
 def test_cannot_open_dockers_sockets(machine):
