@@ -4,9 +4,11 @@ import argparse
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
+
+from msgspec.structs import replace
 
 from allocscope.errors import UserError
 from allocscope.nomad.api import Settings
