@@ -64,7 +64,7 @@ job "allocscope" {
 
       env {
         ALLOCSCOPE_WEB_LISTEN_ADDRESS = "${NOMAD_ADDR_metrics}"
-        MALLOC_ARENA_MAX              = "1"
+        GLIBC_TUNABLES                = "glibc.malloc.tcache_count=0"
         # The host's trust store, for an https NOMAD_ADDR: Debian's, then Red Hat's.
         SSL_CERT_DIR  = "/etc/ssl/certs"
         SSL_CERT_FILE = "/etc/pki/tls/cert.pem"

@@ -40,8 +40,7 @@ TICK_SECONDS = 1
 # Without scrapes the kernel's tables still have to be emptied of what has ended.
 UNSCRAPED_SECONDS = 65
 SWEEP_SECONDS = 10
-# Memory goes back to the system when half of the owners, and this many more, have gone.
-SPARE_OWNERS = 20
+TRIM_SECONDS = 60
 
 
 class ProbeStatus(NamedTuple):
@@ -61,9 +60,8 @@ class Collector:
         self.registry = Registry(self.ledger)
         self.probes: list[ProbeStatus] = []
         self._signals: list[CountingProbe] = []
-        self._most_owners = 0
         self._dropped: dict[str, int] = {}
-        self._last_reading = self._last_sweep = self.last_tick = time.monotonic()
+        self._last_reading = self._last_sweep = self._last_trim = self.last_tick = time.monotonic()
         with contextlib.ExitStack() as cleanup:
             self._inventory = Inventory(
                 self.ledger,
@@ -154,6 +152,12 @@ class Collector:
             self._read()
         else:
             self._inventory.update(self._owners.agent_pids(), self._owners.core_hertz)
+        if now - self._last_trim >= TRIM_SECONDS:
+            self._last_trim = now
+            self.ledger.compact()
+            # A full collection also empties the interpreter's free lists, which pin pages.
+            gc.collect()
+            allocator.trim()
 
     def _read(self) -> None:
         self._last_reading = now = time.monotonic()
@@ -178,13 +182,6 @@ class Collector:
                 signal.forget(retired)
         self._owners.starts.expire()
         self.ledger.expire()
-        self._most_owners = max(self._most_owners, self.ledger.owners())
-        if self.ledger.owners() + SPARE_OWNERS < self._most_owners / 2:
-            self._most_owners = 0
-            self.ledger.compact()
-            # A full collection also empties the interpreter's free lists, which pin whole arenas.
-            gc.collect()
-            allocator.trim()
 
     def _publish_health(self) -> None:
         up = {(probe.name, probe.hook): not probe.error for probe in self.probes} | self._inventory.probes()

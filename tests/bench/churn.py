@@ -1,6 +1,7 @@
 """Thousands of short batch allocations: the totals stay exact, and series, maps and memory do not grow.
 
 The client collects its garbage as by default, so most allocations are gone from state.db within seconds.
+Afterwards the servers collect theirs, as they would within hours.
 """
 
 import argparse
@@ -15,7 +16,6 @@ from tests.lab.support import wait_for
 
 WAVE = 25
 SCRAPE_SECONDS = 15
-EXPIRY_SECONDS = 400
 SCRIPT = f"{loads.SHELL_SCAN}; {loads.SHELL_SCAN}; cat /proc/1/comm; sync local"
 # What each allocation does, by role.
 EXPECTED = {
@@ -66,6 +66,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--allocations", type=int, default=3000)
     parser.add_argument("--minutes", type=float, default=20, help="spread them over this time")
+    parser.add_argument(
+        "--rest", type=float, default=7, help="minutes to watch afterwards; 67 see the job's series go too"
+    )
     args = parser.parse_args()
     waves = args.allocations // WAVE
     with Lab() as lab:
@@ -77,8 +80,12 @@ def main():
             run_wave(cluster, watch)
         watch.note("last one ended", watch.agent.scrape())
         cluster.client.request("/v1/client/gc")
-        watch.sleep_until(time.monotonic() + EXPIRY_SECONDS)
-        watch.note("expired", scrape := watch.agent.scrape())
+        cluster.server.request("/v1/system/gc", method="PUT")
+        ended = time.monotonic()
+        watch.sleep_until(ended + 60)
+        scrape = watch.agent.scrape()
+        watch.sleep_until(ended + 60 * args.rest)
+        watch.note("expired", watch.agent.scrape())
     print_table(["Time", "Allocations", "Series", "Of them per allocation", "RSS", "Maps"], *watch.rows)
     totals = [
         [name, role, scrape.sum(f"job_{name}", nomad_job="churn", role=role), each * waves * WAVE]

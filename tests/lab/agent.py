@@ -1,16 +1,20 @@
 """allocscope itself in a lab, and its scrapes as an independent parser reads them."""
 
+import re
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.lab.sandbox import CHECKOUT
 from tests.lab.service import Service
 from tests.lab.support import eventually
 
 ALLOCSCOPE = Path(sys.executable).parent / "allocscope"
 DEFAULT_PORT = 14646
+UNIT = (CHECKOUT / "systemd/allocscope.service").read_text()
+UNIT_ENVIRONMENT = dict(re.findall(r"^Environment=(\w+)=(.*)", UNIT, re.MULTILINE))
 
 
 class Scrape:
@@ -50,7 +54,7 @@ class Scrape:
 
 
 class Allocscope(Service):
-    """Starts `allocscope run FLAGS` at once, and returns when it is healthy.
+    """Starts `allocscope run FLAGS` at once, in the unit's environment, and returns when it is healthy.
 
     To launch it another way, such as by a systemd unit, override `launch`.
     """
@@ -59,7 +63,7 @@ class Allocscope(Service):
         self.address = f"127.0.0.1:{port}"
         self.url = f"http://{self.address}"
         listen = [] if port == DEFAULT_PORT else [f"--web.listen-address={self.address}"]
-        super().__init__(lab, "allocscope", [program, "run", *listen, *flags], env)
+        super().__init__(lab, "allocscope", [program, "run", *listen, *flags], UNIT_ENVIRONMENT | (env or {}))
         lab.take_machine_lock()
         self.start()
 

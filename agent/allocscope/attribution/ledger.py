@@ -1,5 +1,6 @@
 """Sums what the signals charge, at the owner, job and node levels; bounds and expires the series."""
 
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,17 +15,19 @@ MAX_OWNER_SERIES = 100_000
 MAX_JOB_SERIES = 50_000
 MAX_NODE_SERIES_OF_A_METRIC = 5_000
 MAX_PLAIN_SERIES = 20_000
+_SPARSE_BYTES_PER_ENTRY = 200
 
 # Rendered labels to value. Plain dicts of integers keep a series near 100 bytes and let C code render them.
 Series = dict[bytes, int]
 
 
-def shrink(*tables: dict[Any, Any]) -> None:
+def _shrink(*tables: dict[Any, Any]) -> None:
     """A dict keeps the room of its deleted entries until it is filled anew."""
     for table in tables:
-        entries = table.copy()
-        table.clear()
-        table.update(entries.items())
+        if sys.getsizeof(table) > _SPARSE_BYTES_PER_ENTRY * (len(table) + 10):
+            entries = table.copy()
+            table.clear()
+            table.update(entries.items())
 
 
 class Sums:
@@ -134,6 +137,7 @@ class Ledger:
         self._gauges: dict[Metric, Mapping[Owner, int]] = {}
         self._job_counters: dict[tuple[Metric, bytes], float] = {}
         self._keys: dict[bytes, bytes] = {}
+        self._tables: list[dict[Any, Any]] = []
         self._owner_series = 0
         self._job_series = 0
 
@@ -261,13 +265,15 @@ class Ledger:
         self._expire_job_counters(now)
         self._keys.clear()
 
-    def owners(self) -> int:
-        return len(self._accounts)
+    def new_table(self) -> dict[Any, Any]:
+        """For a caller's lasting table of owners, which `compact` then shrinks with the ledger's own."""
+        self._tables.append({})
+        return self._tables[-1]
 
     def compact(self) -> None:
-        shrink(self._accounts, self._accounts_of, self._jobs)
+        _shrink(self._accounts, self._accounts_of, self._jobs, *self._tables)
         for sums in self.owned.values():
-            shrink(sums.cells, sums.owner, sums.job)
+            _shrink(sums.cells, sums.owner, sums.job)
 
     def _expire_job_counters(self, now: float) -> None:
         if not self._job_counters:

@@ -28,12 +28,12 @@ class Identity:
 class Registry:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.identities: dict[int, Identity] = {}
+        self.identities: dict[int, Identity] = ledger.new_table()
         # Asked once about each id that turns up unannounced.
         self.on_unknown: Callable[[int], None] = lambda _: None
         # Rises whenever an owner other than a host process is named.
         self.namings = 0
-        self._latest: dict[Owner, Identity] = {}
+        self._latest: dict[Owner, Identity] = ledger.new_table()
         self._serial = ids.FIRST_PYTHON_SERIAL
 
     def mint(self, role: Role) -> int:

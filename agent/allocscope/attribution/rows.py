@@ -48,7 +48,7 @@ class Rows:
         self._registry = registry
         self._route = route
         self._gauge = gauge
-        self._rows: dict[int, _Row] = {}
+        self._rows: dict[int, _Row] = registry.ledger.new_table()
 
     def update(self, readings: Iterable[tuple[int, Sequence[int]]]) -> None:
         rows, now = self._rows, self._registry.ledger.clock()

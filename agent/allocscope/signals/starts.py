@@ -12,7 +12,7 @@ class Starts:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         # The task that started longest ago comes first.
-        self._recent: dict[Owner, tuple[float, ...]] = {}
+        self._recent: dict[Owner, tuple[float, ...]] = ledger.new_table()
 
     def count(self, task: Owner) -> None:
         now = self._ledger.clock()
