@@ -96,17 +96,30 @@ INLINE bool is_executors_pgrep(struct task_struct *task)
 }
 
 /* Docker names a container's cgroup docker-<id>.scope under systemd, and <id> under cgroupfs. */
-INLINE bool read_container_id(struct container_id *id, struct cgroup *group)
+INLINE const char *container_id_in_name(struct cgroup *group)
 {
 	char name[80] __attribute__((aligned(8))) = {};
 	const char *source = READ(READ(group->kn)->name);
 	long size = bpf_probe_read_kernel_str(name, sizeof(name), source);
 
-	if (size == sizeof("docker-.scope") + sizeof(*id) && STARTS_WITH(name, "docker-"))
-		source += sizeof("docker-") - 1;
-	else if (size != sizeof(*id) + 1)
-		return false;
-	return !bpf_probe_read_kernel(id, sizeof(*id), source);
+	if (size == sizeof("docker-.scope") + sizeof(struct container_id) && STARTS_WITH(name, "docker-"))
+		return source + sizeof("docker-") - 1;
+	return size == sizeof(struct container_id) + 1 ? source : NULL;
+}
+
+#define MAX_CGROUP_DEPTH 8
+
+/* A container may make cgroups of its own, with any name, and `docker exec` joins them: the outermost counts. */
+INLINE bool read_container_id(struct container_id *id, struct cgroup *group)
+{
+	const char *source = NULL;
+
+#pragma nounroll
+	for (int depth = 0; depth < MAX_CGROUP_DEPTH && group; depth++) {
+		source = container_id_in_name(group) ?: source;
+		group = READ(READ(group->self.parent)->cgroup);
+	}
+	return source && !bpf_probe_read_kernel(id, sizeof(*id), source);
 }
 
 INLINE bool enter_container(struct task_struct *task, u32 runtime)

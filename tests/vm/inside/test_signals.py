@@ -164,6 +164,33 @@ def test_docker_exec_belongs_to_the_task(site):
     assert scrape.sum("task_starts_total", **worker.owner) == (0 if site.agent_is_late else 1)
 
 
+@pytest.mark.slow
+def test_docker_exec_into_a_container_with_cgroups_of_its_own(site):
+    """As when systemd runs in it. This one names its cgroup after another container."""
+    worker, other = site.workers["docker-cni"], site.workers["docker-host"]
+    outer = cgroup_of(site.docker.pid(worker.container))
+    inner = outer / f"docker-{sh('docker', 'inspect', '--format={{.Id}}', other.container)}.scope"
+    inner.mkdir()
+
+    def move(source, target):
+        for pid in (source / "cgroup.procs").read_text().split():
+            (target / "cgroup.procs").write_text(pid)
+        return not (source / "cgroup.procs").read_text()
+
+    wait_for(lambda: move(outer, inner), "the processes to move")
+    # Now the outer cgroup takes no process, and runc falls back on that of the container's first one.
+    (outer / "cgroup.subtree_control").write_text("+memory")
+    rounds = worker.rounds()
+    script = f"/bin/busybox cat /proc/self/cgroup; {workload.ROUND}"
+    assert inner.name in sh("docker", "exec", worker.container, "/bin/busybox", "sh", "-c", script)
+    assert worker.rounds() == rounds + 1
+    site.assert_exact("docker-cni")
+    site.assert_exact("docker-host")
+    (outer / "cgroup.subtree_control").write_text("-memory")
+    wait_for(lambda: move(inner, outer), "the processes to move back")
+    inner.rmdir()
+
+
 def test_daemons_shims_and_pause_containers_are_runtime(site):
     bridged = site.workers["docker-cni"]
     pause = f"nomad_init_{bridged.alloc_id}"
