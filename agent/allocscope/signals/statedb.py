@@ -94,6 +94,7 @@ class StateFiles:
         """Name the live agents. The first call waits a moment, so that the first scrape has names."""
         self._pids = pids
         if self._thread.ident is None:
+            self.state = HostState(agents=pids)
             self._thread.start()
             self._caught_up.wait(1)
         else:
@@ -233,14 +234,15 @@ class StateFiles:
         if client.fd is None or not (walking or client.readable):
             return
         began = time.monotonic()
+        # A new file is empty for an instant.
+        is_new = not client.walked_at and not os.fstat(client.fd).st_size
         try:
             if not walking:
                 client.db.peek(client.fd)
             elif client.db.walk(client.fd):
                 client.walked_at, client.readable = began, True
         except (Unreadable, OSError) as error:
-            # A new file is empty for an instant.
-            if walking and (client.walked_at or os.fstat(client.fd).st_size):
+            if walking and not is_new:
                 cause = error.strerror if isinstance(error, OSError) else error
                 self._complaints.say("statedb", f"cannot read {client.path}/state.db: {cause}")
                 client.walked_at, client.readable = began, False
