@@ -1,5 +1,6 @@
 #!/bin/sh
 # Runs in the bare guest: installs, upgrades, removes and purges the packages first.deb and second.deb in /mnt.
+# Then it installs as `make install` does.
 set -eu
 nomad=$(readlink /mnt/nomad)
 
@@ -94,4 +95,15 @@ dpkg --purge allocscope
 ! systemctl cat allocscope 2>/dev/null || fail "systemd still knows the unit"
 [ -z "$(systemctl --failed --no-legend)" ] || fail "$(systemctl --failed)"
 files | diff /run/files-before - || fail "these files differ"
+
+step "make install, and make uninstall"
+port=14646
+mkdir /var/tmp/tree
+tar -C /var/tmp/tree -xf /mnt/tree.tar
+export DESTDIR= PREFIX=/usr/local
+/mnt/install.sh /var/tmp/tree
+assert_working
+/mnt/install.sh
+! pgrep -x allocscope || fail "the agent still runs"
+! systemctl cat allocscope 2>/dev/null || fail "systemd still knows the unit"
 step passed

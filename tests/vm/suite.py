@@ -40,12 +40,18 @@ class Pass(NamedTuple):
 
 
 def prepare_packages(exchange):
+    package = (sys.executable, image.CHECKOUT / "packaging/package.py")
     for release, name in enumerate(("first.deb", "second.deb"), start=1):
         output = exchange / "packages"
-        image.run(sys.executable, image.CHECKOUT / "packaging/package.py", f"--release={release}", output)
+        image.run(*package, f"--release={release}", output)
         next(output.glob("*.deb")).rename(exchange / name)
         shutil.rmtree(output)
-    shutil.copy(Path(__file__).with_name("package.sh"), exchange)
+    # One file, since the exchange directory is slow for many.
+    image.run(*package, "--tree=/usr/local", output)
+    shutil.make_archive(exchange / "tree", "tar", output)
+    shutil.rmtree(output)
+    for script in (Path(__file__).with_name("package.sh"), image.CHECKOUT / "packaging/install.sh"):
+        shutil.copy(script, exchange)
     (exchange / "nomad").symlink_to(programs.nomad(programs.OLDEST_NOMAD))
 
 
