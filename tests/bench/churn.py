@@ -7,6 +7,7 @@ Afterwards the servers collect theirs, as they would within hours.
 import argparse
 import time
 
+from allocscope.collector import TRIM_SECONDS
 from tests.bench.measure import map_megabytes, print_table, rss_megabytes
 from tests.lab import jobs, loads
 from tests.lab.agent import Allocscope
@@ -26,6 +27,10 @@ EXPECTED = {
 }
 
 
+def series_of_allocations(scrape):
+    return sum(bool(sample.labels.get("alloc_id")) for each in scrape.samples.values() for sample in each)
+
+
 class Watch:
     """Scrapes as Prometheus would, and keeps a row for every second minute."""
 
@@ -35,21 +40,25 @@ class Watch:
 
     def note(self, moment, scrape):
         series = sum(map(len, scrape.samples.values()))
-        per_allocation = sum(bool(s.labels.get("alloc_id")) for each in scrape.samples.values() for s in each)
+        per_allocation = series_of_allocations(scrape)
         memory = (f"{read(self.agent.pid):.1f} MB" for read in (rss_megabytes, map_megabytes))
         self.rows.append([moment, int(scrape.sum("node_task_starts_total")), series, per_allocation, *memory])
 
     def tick(self):
         if time.monotonic() >= self.started + self.scrapes * SCRAPE_SECONDS:
-            scrape = self.agent.scrape()
+            self.latest = self.agent.scrape()
             if self.scrapes % 8 == 0:
-                self.note(f"{self.scrapes * SCRAPE_SECONDS // 60} min", scrape)
+                self.note(f"{self.scrapes * SCRAPE_SECONDS // 60} min", self.latest)
             self.scrapes += 1
 
     def sleep_until(self, moment):
         while time.monotonic() < moment:
             self.tick()
             time.sleep(0.5)
+
+    def all_have_expired(self):
+        self.sleep_until(time.monotonic() + SCRAPE_SECONDS)
+        return not self.latest.sum("allocations") and not series_of_allocations(self.latest)
 
 
 def run_wave(cluster, watch):
@@ -66,9 +75,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--allocations", type=int, default=3000)
     parser.add_argument("--minutes", type=float, default=20, help="spread them over this time")
-    parser.add_argument(
-        "--rest", type=float, default=7, help="minutes to watch afterwards; 67 see the job's series go too"
-    )
     args = parser.parse_args()
     waves = args.allocations // WAVE
     with Lab() as lab:
@@ -81,11 +87,10 @@ def main():
         watch.note("last one ended", watch.agent.scrape())
         cluster.client.request("/v1/client/gc")
         cluster.server.request("/v1/system/gc", method="PUT")
-        ended = time.monotonic()
-        watch.sleep_until(ended + 60)
-        scrape = watch.agent.scrape()
-        watch.sleep_until(ended + 60 * args.rest)
-        watch.note("expired", watch.agent.scrape())
+        # The agent reads a long list of allocations again only after a long pause.
+        wait_for(watch.all_have_expired, "the allocations to expire", timeout=20 * 60, interval=0)
+        watch.sleep_until(time.monotonic() + TRIM_SECONDS + SCRAPE_SECONDS)
+        watch.note("expired", scrape := watch.agent.scrape())
     print_table(["Time", "Allocations", "Series", "Of them per allocation", "RSS", "Maps"], *watch.rows)
     totals = [
         [name, role, scrape.sum(f"job_{name}", nomad_job="churn", role=role), each * waves * WAVE]
