@@ -56,7 +56,8 @@ def test_idle_client_shows_only_alloc_rewrites_and_a_crash_loop_leads_the_task_o
 def test_job_totals_are_exact_when_the_client_deletes_each_allocation_as_it_ends(lab):
     # ACLs and no token: state.db alone must supply the names.
     config = "client { gc_max_allocs = 1 }"
-    cluster = Cluster(lab, "1.3.14", acl=True, client_config=config, drivers=("raw_exec",))
+    # On cgroup v2, this Nomad can fail to make the cgroups of tasks that start together.
+    cluster = Cluster(lab, "1.3.14", acl=True, client_config=config, no_cgroups=True, drivers=("raw_exec",))
     cluster.run(jobs.service("web"))
     agent = Allocscope(lab)
     singles = [jobs.batch(f"single{number}") for number in range(5)]

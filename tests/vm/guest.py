@@ -14,6 +14,8 @@ from tests.vm import image
 # What the guest sees. /srv is thrown away at power-off; /mnt is the exchange directory on the host.
 CHECKOUT = "/srv/allocscope"
 VENV = "/srv/venv"
+# At random addresses, QEMU would translate each new process's code afresh: Nomad starts four times slower.
+SPEED_OPTIONS = "mitigations=off norandmaps"
 NOT_COPIED = shutil.ignore_patterns(".*", "__pycache__", "build", "dist")
 
 COMMAND = f"""\
@@ -64,7 +66,7 @@ def _qemu(kernel, disks, exchange):
         *("-kernel", full / f"vmlinuz-{kernel}", "-initrd", full / f"initrd-{kernel}"),
         *(word for disk in disks for word in ("-drive", f"file={disk},format=raw,if=virtio")),
         *("-virtfs", f"local,path={exchange},mount_tag=exchange,security_model=none"),
-        *("-append", "console=ttyS0 quiet panic=-1 mitigations=off systemd.unit=guest-command.service"),
+        *("-append", f"console=ttyS0 quiet panic=-1 {SPEED_OPTIONS} systemd.unit=guest-command.service"),
     ]
 
 
