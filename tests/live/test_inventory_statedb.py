@@ -10,10 +10,11 @@ REWRITES = "statedb_alloc_rewrites_total"
 
 def test_idle_client_shows_only_alloc_rewrites_and_a_crash_loop_leads_the_task_ones(lab):
     cluster = Cluster(lab, "1.11.3", drivers=("raw_exec",))
-    # Nomad's minutely snapshot changes a value only where a map's order can change.
-    meta = {f"key{number}": "" for number in range(20)}
-    idle = cluster.run(jobs.batch("done", count=4) | {"Meta": meta})
-    idle += cluster.run(jobs.service("web") | {"Meta": meta})
+    # Nomad's minutely snapshot rewrites a value only if a map comes out in a new order. One has few orders.
+    keys = {f"key{number}": "" for number in range(100)}
+    idle = cluster.run(jobs.batch("done", count=4, Env=keys, Meta=keys) | {"Meta": keys})
+    idle += cluster.run(jobs.service("web", Env=keys, Meta=keys) | {"Meta": keys})
+    truth.wait_until_idle(cluster.state_db)
 
     def start_between_commits():
         before = truth.commits(cluster.state_db)
