@@ -155,6 +155,8 @@ def main():
         cluster = Cluster(lab, "1.3.14")
         for running, allocations in zip([0, *args.allocations], args.allocations, strict=False):
             grow(cluster, allocations, running)
+            # Nomad is still saving and reporting the new allocations.
+            time.sleep(SCRAPE_SECONDS)
             total = compare(lab, allocations, args.periods)
             nomads = nomads_own_metrics(lab, cluster, args.periods)
             print_table(HEADING, row("Total CPU, of a core", "%", total, "Nomad's own metrics", nomads))
