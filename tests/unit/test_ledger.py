@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -63,7 +65,18 @@ def test_each_level_expires_in_its_time(book, clock):
     assert set(scrape(book).samples) == {"node_proc_scans_total"}
 
 
-def test_compacting_keeps_every_series_and_its_cells(book):
+def test_compacting_shrinks_a_sparse_table_and_keeps_its_order(book):
+    table = book.new_table()
+    table.update(dict.fromkeys(range(10_000, 0, -1)))
+    for key in range(4, 10_001):
+        del table[key]
+    book.compact()
+    assert list(table) == [3, 2, 1]
+    assert sys.getsizeof(table) < 1000
+
+
+def test_compacting_keeps_every_series_and_its_cells(book, monkeypatch):
+    monkeypatch.setattr("allocscope.attribution.ledger._SPARSE_BYTES_PER_ENTRY", 0)
     book.place({"a1": JOB})
     cell = book.cell(book.account(WEB), metrics.PROC_SCANS)
     cell.add(1)
