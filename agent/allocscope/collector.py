@@ -111,6 +111,8 @@ class Collector:
             ready = dict(events.poll(1000 * wait))
             if stop_fd in ready:
                 return
+            if ready:
+                self._inventory.expect_allocation()
             with self._lock:
                 self._owners.name_births()
                 if (now := time.monotonic()) >= self.last_tick + TICK_SECONDS:

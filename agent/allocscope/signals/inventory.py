@@ -93,6 +93,10 @@ class Inventory:
             self._stale = False
             self._publish_allocations(host)
 
+    def expect_allocation(self) -> None:
+        """A process has started, perhaps for a new allocation. Needs no lock."""
+        self._files.hurry()
+
     def probes(self) -> dict[tuple[str, str], bool]:
         """A probe is up until it is seen to fail: a host without a Nomad client has nothing for it to do."""
         host = self._files.state

@@ -17,7 +17,7 @@ from allocscope.nomad.statedb import Changes, StateDb
 from allocscope.nomad.version import nomad_version
 
 WALK_SECONDS = 2.0
-# A client over gc_max_allocs deletes an allocation as it ends. Starting even `true` takes longer than this.
+# The least pause between two looks for new allocations, unless a process starts: see `hurry`.
 PEEK_SECONDS = 0.05
 # A client opens its state.db within moments of starting; a server never does.
 MIN_SEARCH_SECONDS, MAX_SEARCH_SECONDS = 0.1, 60.0
@@ -98,13 +98,17 @@ class StateFiles:
             self._thread.start()
             self._caught_up.wait(1)
         else:
-            os.eventfd_write(self._wake, 1)
+            self.hurry()
+
+    def hurry(self) -> None:
+        """Look now. A client over gc_max_allocs deletes an allocation 30 ms after it starts its logger."""
+        os.eventfd_write(self._wake, 1)
 
     def close(self) -> None:
         if self._stopped:
             return
         self._stopped = True
-        os.eventfd_write(self._wake, 1)
+        self.hurry()
         if self._thread.ident:
             self._thread.join(2)
         if not self._thread.is_alive():
@@ -130,7 +134,7 @@ class StateFiles:
             client.release()
 
     def _wait(self, until: float) -> None:
-        """Until then, or until the agents change or a file is written; but always for a short while."""
+        """Until then, until hurried, or until a file has been written and the pause is over."""
         poll = select.poll()
         poll.register(self._wake, select.POLLIN)
         watches = [client.watch for client in self._clients if client.watch is not None]

@@ -410,3 +410,17 @@ def test_version_of_something_other_than_nomad(tmp_path):
     assert [nomad_version(path) for path in (sys.executable, __file__, tmp_path / "cut", tmp_path)] == [
         ""
     ] * 4
+
+
+def test_a_starting_process_cuts_the_pause_short(file, start, monkeypatch):
+    monkeypatch.setattr(statedb, "WALK_SECONDS", 3600)
+    monkeypatch.setattr(statedb, "PEEK_SECONDS", 3600)
+    file.put(allocation(1, "web"))
+    file.commit()
+    host = start()
+    host.expect({"web": 1}, "alloc_info", "nomad_job")
+    file.put(allocation(2, "short", type="batch"))
+    file.commit()
+    assert host.scrape().by("alloc_info", "nomad_job") == {"web": 1}
+    host.inventory.expect_allocation()
+    host.expect({"web": 1, "short": 1}, "alloc_info", "nomad_job")
