@@ -28,6 +28,8 @@ class Adoption:
         self._id_of_pid: dict[int, int] = {}
         self._tasks: dict[Owner, int] = {}
         self._task_of_cgroup: dict[str, int] = {}
+        # Executors' children and their ids. Their cgroups are read only if a process has strayed.
+        self._launched: list[tuple[int, int]] = []
         self.containers: dict[str, int] = {}
 
     def assign(
@@ -69,9 +71,17 @@ class Adoption:
             group = self._procfs.group_and_session(process.pid)[0]
             if group == self._procfs.group_and_session(process.parent_pid)[0]:
                 return executor_id
-        if cgroup := paths.private_cgroup(self._procfs.cgroups(process.pid)):
-            self._task_of_cgroup[cgroup] = ids.task_of(executor_id)
+        self._launched.append((process.pid, ids.task_of(executor_id)))
         return ids.task_of(executor_id)
+
+    def _task_in(self, cgroups: list[str]) -> int:
+        if not (wanted := paths.private_cgroup(cgroups)):
+            return HOST
+        for pid, task_id in self._launched:
+            if cgroup := paths.private_cgroup(self._procfs.cgroups(pid)):
+                self._task_of_cgroup[cgroup] = task_id
+        self._launched.clear()
+        return self._task_of_cgroup.get(wanted, HOST)
 
     def _container(self, container_id: str) -> int:
         if container_id not in self.containers:
@@ -82,7 +92,7 @@ class Adoption:
     def _strayed_from_task(self, process: Process, arguments: list[str]) -> int:
         """A task's process that lost its parent keeps the task's cgroup, session or log."""
         cgroups = self._procfs.cgroups(process.pid)
-        if owner_id := self._task_of_cgroup.get(paths.private_cgroup(cgroups) or ""):
+        if owner_id := self._task_in(cgroups):
             # Before 1.7 on cgroup v2, a restarted task's executor joins the cgroup of the one before it.
             if not self._is_executor_of(process, arguments, self._registry.owner(owner_id)):
                 return owner_id

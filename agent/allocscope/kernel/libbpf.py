@@ -13,7 +13,10 @@ RING_CALLBACK = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "libbpf_set_print": (c_void_p, c_void_p),
-    "libbpf_find_vmlinux_btf_id": (c_int, c_char_p, c_int),
+    "btf__load_vmlinux_btf": (c_void_p,),
+    "btf__find_by_name_kind": (c_int, c_void_p, c_char_p, c_uint32),
+    "btf__free": (None, c_void_p),
+    "bpf_prog_load": (c_int, c_int, c_char_p, c_char_p, c_char_p, c_size_t, c_char_p),
     "bpf_object__open_file": (c_void_p, c_char_p, c_void_p),
     "bpf_object__load": (c_int, c_void_p),
     "bpf_object__close": (None, c_void_p),

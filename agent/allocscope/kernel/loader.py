@@ -10,12 +10,12 @@ from typing import Literal
 
 from allocscope.kernel import syscalls
 from allocscope.kernel.bpf import BpfObject, Map
-from allocscope.kernel.libbpf import BpfError, libbpf
+from allocscope.kernel.features import find_features
+from allocscope.kernel.libbpf import BpfError
 
 log = logging.getLogger(__name__)
 
 Hook = Literal["fentry", "tracepoint"]
-_TRACE_FENTRY = 24
 _SHARED_MAPS = ("identities", "host_names", "tallies", "census", "on_enter", "on_exit")
 # How bpf/syscall.h names the programs of one handler.
 _HANDLER = re.compile(r"(?P<attachment>[ft])(?P<side>in|out)(?P<bits>32|64)?_(?P<call>\w+)")
@@ -32,8 +32,10 @@ def _as_it_is(probe: BpfObject) -> None:
 class Loader:
     def __init__(self, hook: Hook | None = None) -> None:
         """With no `hook`, fentry is tried first."""
-        self._candidates: list[Hook] = [hook] if hook else ["fentry", "tracepoint"]
-        self._casts = libbpf().libbpf_find_vmlinux_btf_id(b"bpf_rdonly_cast", _TRACE_FENTRY) > 0
+        features = find_features()
+        allowed: list[Hook] = ["tracepoint"] if features.forbids_fentry else ["fentry", "tracepoint"]
+        self._candidates = [hook] if hook else allowed
+        self._casts = features.casts
         self._shared: dict[str, Map] = {}
         self._dispatcher: BpfObject | None = None
         self._dispatched: set[str] = set()
@@ -46,16 +48,12 @@ class Loader:
     ) -> BpfObject:
         """Load bpf/<name>.bpf.c and attach its system-call handlers. The caller attaches the rest."""
         *preferred, last = product(self._candidates, (True, False) if self._casts else (False,))
-        forbidden = None
         for hook, casts in preferred:
-            if hook == forbidden:
-                continue
             try:
                 probe = self._load(name, configure, hook, casts, hook_now)
                 break
             except BpfError as error:
                 log.debug("%s (hook %s, casts %s)", error, hook, casts)
-                forbidden = hook if error.errno == errno.EPERM and hook == "fentry" else None
         else:
             hook, casts = last
             probe = self._load(name, configure, hook, casts, hook_now)

@@ -220,6 +220,8 @@ class Owners:
 
         for _ in range(_ADOPTION_PASSES):
             processes = list(births.decode_processes(self._list_processes()))
+            if not any(map(undecided, processes)):
+                return
             adoption = Adoption(self._claims, self._registry, self._admit)
             changes = adoption.assign(processes, undecided)
             for container_id, owner_id in adoption.containers.items():
