@@ -1,6 +1,7 @@
 """`allocscope report`. NumPy and XlsxWriter are optional and slow to load, so --help does without them."""
 
 import argparse
+import os
 from importlib.util import find_spec
 
 from allocscope.errors import UserError
@@ -12,6 +13,8 @@ __all__ = ["add_arguments", "main"]
 def main(args: argparse.Namespace) -> int:
     if not (find_spec("numpy") and find_spec("xlsxwriter")):
         raise UserError("the report needs NumPy and XlsxWriter; run pip install '.[report]' in a checkout")
+    # NumPy would start a spinning thread for each core, for linear algebra that is never used.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from allocscope.report.run import run
 
     return run(args)

@@ -1,11 +1,39 @@
 """Work on several threads that Ctrl-C need not wait for, as it must for those of concurrent.futures."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_turn = threading.Lock()
+_thread = threading.local()
+
+
+@contextmanager
+def taking_turns() -> Iterator[None]:
+    """For work on many small arrays. NumPy lets another thread in at each call, which costs more than it."""
+    with _turn:
+        _thread.has_turn = True
+        try:
+            yield
+        finally:
+            _thread.has_turn = False
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """Lets the others have their turns meanwhile."""
+    has_turn = getattr(_thread, "has_turn", False)
+    if has_turn:
+        _turn.release()
+    try:
+        yield
+    finally:
+        if has_turn:
+            _turn.acquire()
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from allocscope.report.parallel import waiting
 from allocscope.report.retry import with_retries
 from allocscope.report.transport import Busy, PrometheusError, TooLarge, TooSlow, Transport
 from allocscope.report.windows import Grid
@@ -115,7 +116,8 @@ class Prometheus:
                 path, {**form, **_DIALECTS, "timeout": f"{self._transport.timeout:g}"}
             )
 
-        body = with_retries(post, lambda error: isinstance(error, Busy))
+        with waiting():
+            body = with_retries(post, lambda error: isinstance(error, Busy))
         try:
             answer = msgspec.json.decode(body, type=shape)
             self.warnings.update(self._transport.quote(warning) for warning in answer.warnings or ())

@@ -13,7 +13,7 @@ from allocscope.report.environment import Environment
 from allocscope.report.model import Figures, Gap, Row, Sheet
 from allocscope.report.nomad_reader import read_cluster
 from allocscope.report.options import Options
-from allocscope.report.parallel import parallel_map
+from allocscope.report.parallel import parallel_map, taking_turns
 from allocscope.report.plan import Found, Plan, find_allocations, make_plan
 from allocscope.report.prometheus import Prometheus
 from allocscope.report.samples import Sampler
@@ -111,7 +111,8 @@ class Survey:
             self.figures[window].update({key: pool.figures() for key, pool in pools.items()})
 
         for window in self.options.windows:
-            self._within(window, measure)
+            with taking_turns():
+                self._within(window, measure)
             self.progress.advance(self.name)
 
     def _row(self, group: Group) -> Row:
