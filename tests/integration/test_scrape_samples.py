@@ -12,15 +12,19 @@ from tests.lab.service import Service
 from tests.lab.support import eventually
 
 SAMPLES = grafana.DIRECTORY / "prometheus"
+# Prometheus 3 refuses a page that is not declared as text.
+SERVE_FILES = """
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+SimpleHTTPRequestHandler.extensions_map[""] = "text/plain"
+HTTPServer(("127.0.0.1", 14646), SimpleHTTPRequestHandler).serve_forever()
+"""
 
 
 @pytest.fixture
 def exporter(lab):
     """A file served as /metrics on allocscope's port."""
-    directory = lab.make_directory("exporter")
-    (directory / "metrics").write_text('allocscope_build_info{version="1"} 1\n')
-    argv = [sys.executable, "-m", "http.server", "--bind=127.0.0.1", f"--directory={directory}", "14646"]
-    return Service(lab, "exporter", argv).start()
+    (lab.directory / "metrics").write_text('allocscope_build_info{version="1"} 1\n')
+    return Service(lab, "exporter", [sys.executable, "-c", SERVE_FILES]).start()
 
 
 def check_sample(lab, exporter, sample, labels):
