@@ -1,5 +1,6 @@
 """allocscope itself in a lab, and its scrapes as an independent parser reads them."""
 
+import json
 import re
 import sys
 from collections import Counter, defaultdict
@@ -15,6 +16,13 @@ ALLOCSCOPE = Path(sys.executable).parent / "allocscope"
 DEFAULT_PORT = 14646
 UNIT = (CHECKOUT / "systemd/allocscope.service").read_text()
 UNIT_ENVIRONMENT = dict(re.findall(r"^Environment=(\w+)=(.*)", UNIT, re.MULTILINE))
+
+
+def found_in(lab, *flags):
+    """The findings of `allocscope diagnose FLAGS` by kind. There must be some."""
+    result = lab.run(["allocscope", "diagnose", "--json", *flags], check=False)
+    assert result.returncode == 1, result
+    return {finding["kind"]: finding for finding in json.loads(result.stdout)["findings"]}
 
 
 class Scrape:

@@ -3,11 +3,12 @@
 import contextlib
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.lab import jobs, programs, truth
-from tests.lab.agent import Allocscope
+from tests.lab import jobs, loads, programs, truth
+from tests.lab.agent import Allocscope, found_in
 from tests.lab.consul import Consul
 from tests.lab.nomad import Cluster
 from tests.lab.scenario import CORE_MHZ
@@ -42,12 +43,6 @@ def test_a_quiet_cluster_gives_no_finding_with_or_without_an_agent(lab):
     assert top() == with_temporary_probes
 
 
-def found_in(lab, *flags):
-    result = lab.run(["allocscope", "diagnose", "--json", *flags], check=False)
-    assert result.returncode == 1, result
-    return {finding["kind"]: finding for finding in json.loads(result.stdout)["findings"]}
-
-
 @pytest.mark.slow
 def test_template_watches_near_consuls_cap_make_their_allocation_a_suspect(lab):
     consul = Consul(lab, port=8599)
@@ -77,6 +72,39 @@ def test_a_rootless_clients_pgrep_is_its_executors(lab):
         ("executor", id) for id in allocs
     ]
     assert "pgrep" in finding["cause"]
+
+
+def found_while(lab, disturb):
+    """Nothing shows when the window has begun, so `disturb` is repeated until it has ended."""
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.submit(found_in, lab, "--seconds=6")
+        while not found.done():
+            disturb()
+    return found.result()
+
+
+@pytest.mark.slow
+def test_oom_names_the_killed_tasks(lab):
+    cluster, killed = Cluster(lab), []
+    cluster.run(jobs.service("bystander"))
+    Allocscope(lab)
+
+    def overflow():
+        job = loads.out_of_memory() | {"ID": f"hungry-{len(killed)}"}
+        killed.extend(cluster.run(job, "failed"))
+
+    culprits = {(each["role"], each["alloc_id"]) for each in found_while(lab, overflow)["oom"]["culprits"]}
+    assert culprits and culprits <= {("task", alloc) for alloc in killed}
+
+
+@pytest.mark.slow
+def test_overhead_names_an_agent_that_is_busier_than_its_tasks(lab):
+    cluster = Cluster(lab)
+    cluster.run(jobs.service("idle"))
+    Allocscope(lab)
+    url = f"{cluster.client.url}/v1/agent/self?pretty"
+    found = found_while(lab, lambda: lab.http(url, headers={"Accept-Encoding": "gzip"}))
+    assert found["nomad-overhead"]["culprits"][0]["role"] == "agent"
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import shutil
 
 from tests.lab import programs, truth
+from tests.lab.agent import found_in
 from tests.lab.host import Host
 from tests.lab.puppet import Puppet, run_puppet
 
@@ -35,6 +36,8 @@ def test_survivors_become_orphans_and_live_tasks_do_not(lab):
     for agent in host.agent, late:
         agent.expect(orphans, "orphan_processes", "role", "alloc_id", timeout=90)
     assert healthy.ping() and daemon.ping() and forgotten.ping()
+    culprits = found_in(lab, "--seconds=1")["orphans"]["culprits"]
+    assert {(each["role"], each["alloc_id"]) for each in culprits} == orphans.keys()
 
     lab.run(["kill", "-KILL", daemon.pid])
     host.agent.expect(0, "orphan_processes", alloc_id=parent.alloc_id)
