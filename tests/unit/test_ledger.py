@@ -53,6 +53,18 @@ def test_counts_made_before_the_job_is_known_reach_it_once(book):
     assert levels(book) == [5, 5, 5]
 
 
+@pytest.mark.parametrize(("known", "dropped"), [({"a2": JOB}, 1), ({"a1": JOB}, 0), ({}, 0)])
+def test_counts_that_never_reach_a_job_are_counted_as_dropped(book, clock, known, dropped):
+    book.charge(metrics.PROC_SCANS, WEB, 3)
+    book.charge(metrics.PROC_SCANS, Owner("host", process="cron"), 1)
+    book.account(Owner("logmon", "a1", "web"))
+    book.place(known)
+    for seconds, expected in [(299, 0), (1, dropped), (300, dropped)]:
+        clock.now += seconds
+        book.expire()
+        assert scrape(book).sum("dropped_total", table="job_names") == expected
+
+
 def test_each_level_expires_in_its_time(book, clock):
     book.place({"a1": JOB})
     book.charge(metrics.PROC_SCANS, WEB, 3)

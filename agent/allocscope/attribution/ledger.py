@@ -322,6 +322,9 @@ class Ledger:
                 del cell.sums.owner[cell.owner_key]
                 self._owner_series -= 1
         if owner.alloc_id:
+            # With no job known at all, names are switched off or probe_up tells of their loss.
+            if self._jobs and not account.job and any(cell.unplaced for cell in account.cells):
+                self.drop("job_names")
             siblings = self._accounts_of[owner.alloc_id]
             siblings.remove(account)
             if not siblings:
