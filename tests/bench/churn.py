@@ -8,6 +8,7 @@ import argparse
 import time
 
 from allocscope.collector import TRIM_SECONDS
+from allocscope.views.thresholds import RESTART_LOOP_SECONDS
 from tests.bench.measure import map_megabytes, print_table, rss_megabytes
 from tests.lab import jobs, loads
 from tests.lab.agent import Allocscope
@@ -85,11 +86,13 @@ def main():
             watch.sleep_until(watch.started + 60 * args.minutes * wave / waves)
             run_wave(cluster, watch)
         watch.note("last one ended", watch.agent.scrape())
+        # A task's start is remembered for longer than its series, to tell a restart loop.
+        starts_expire_at = time.monotonic() + RESTART_LOOP_SECONDS
         cluster.client.request("/v1/client/gc")
         cluster.server.request("/v1/system/gc", method="PUT")
         # The agent reads a long list of allocations again only after a long pause.
         wait_for(watch.all_have_expired, "the allocations to expire", timeout=20 * 60, interval=0)
-        watch.sleep_until(time.monotonic() + TRIM_SECONDS + SCRAPE_SECONDS)
+        watch.sleep_until(max(time.monotonic(), starts_expire_at) + TRIM_SECONDS + SCRAPE_SECONDS)
         watch.note("expired", scrape := watch.agent.scrape())
     print_table(["Time", "Allocations", "Series", "Of them per allocation", "RSS", "Maps"], *watch.rows)
     totals = [
