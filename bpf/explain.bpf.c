@@ -28,7 +28,7 @@ HASH(ignored, u32, u8, 65536);
 struct image {
 	u64 inode, start_code, end_code, start_stack;
 };
-/* The layout is read by views/stacks/recorder.py. */
+/* The layout is read by commands/stacks/recorder.py. */
 enum event { SCAN, STATE_DB_SYNC, SYNC, ON_CPU, EVENTS };
 struct sample {
 	u32 event, owner, pid, parent_pid;

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from allocscope.exporter import metrics
-from allocscope.exporter.metrics import Metric
-from allocscope.views import thresholds as limits
+from allocscope.findings import thresholds as limits
+from allocscope.model import metrics
+from allocscope.model.metrics import Metric
 from dashboards.links import JOB_UID, NODE_UID
 from dashboards.promql import (
     AGENT,
@@ -229,7 +229,7 @@ def lifecycles() -> Iterator[Alert]:
         f"{COUNT} process(es) of {JOB_OR_ROLE} on {NODE} outlived their task.",
         "Run `allocscope diagnose` there to see whose they are.",
     )
-    loops = ALL.events(ALL.job(metrics.TASK_LOOP_STARTS), Window.of(limits.RESTART_LOOP_SECONDS))
+    loops = ALL.events(ALL.job(metrics.TASK_LOOP_STARTS), Window.of(metrics.RESTART_LOOP_SECONDS))
     yield Alert(
         "restart-loop",
         f"sum without (role) ({loops})",

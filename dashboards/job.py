@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from allocscope.exporter import metrics
-from allocscope.exporter.metrics import Metric
-from allocscope.views import thresholds as limits
+from allocscope.findings import thresholds as limits
+from allocscope.model import metrics
+from allocscope.model.metrics import Metric
 from dashboards import links, variables
 from dashboards.panels import (
     BAR,

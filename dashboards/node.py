@@ -2,9 +2,9 @@
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from allocscope.exporter import metrics
-from allocscope.exporter.metrics import OWNER_LABELS, Metric
-from allocscope.views import thresholds as limits
+from allocscope.findings import thresholds as limits
+from allocscope.model import metrics
+from allocscope.model.metrics import OWNER_LABELS, Metric
 from dashboards import links, variables
 from dashboards.panels import (
     BAR,

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from allocscope.exporter import metrics
-from allocscope.exporter.metrics import PREFIX, Metric
-from allocscope.views import thresholds
+from allocscope.findings import thresholds
+from allocscope.model import metrics
+from allocscope.model.metrics import PREFIX, Metric
 
 # One scraped allocscope. Joins name these two labels, so that further target labels do no harm.
 TARGET = "job, instance"

@@ -1,7 +1,7 @@
 """Recording rules: the few series that are worth keeping for months. Nothing else here depends on them."""
 
-from allocscope.exporter import metrics
-from allocscope.exporter.metrics import PREFIX, Metric
+from allocscope.model import metrics
+from allocscope.model.metrics import PREFIX, Metric
 from dashboards.promql import OVERHEAD, RECENT, STATEDB, TASK, Scope
 
 ALL = Scope()

@@ -4,7 +4,7 @@ from grafana_foundation_sdk.builders.dashboard import DatasourceVariable, QueryV
 from grafana_foundation_sdk.models.common import DataSourceRef
 from grafana_foundation_sdk.models.dashboard import VariableOption, VariableRefresh, VariableSort
 
-from allocscope.exporter import metrics
+from allocscope.model import metrics
 from dashboards.promql import TASK, Scope
 
 DATASOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")

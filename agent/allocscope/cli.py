@@ -10,12 +10,12 @@ from allocscope import __version__
 from allocscope.errors import UserError
 
 COMMANDS = {
-    "run": ("allocscope.run", "measure this host and serve /metrics"),
-    "check": ("allocscope.views.check", "show what this host allows and lacks"),
-    "top": ("allocscope.views.top", "show a live table of who causes which load"),
-    "diagnose": ("allocscope.views.diagnose", "watch for a while, then print findings and remedies"),
-    "explain": ("allocscope.views.explain", "show which code in a process or allocation causes the load"),
-    "report": ("allocscope.report.command", "compare CPU used with CPU reserved, across environments"),
+    "run": ("allocscope.commands.run", "measure this host and serve /metrics"),
+    "check": ("allocscope.commands.check", "show what this host allows and lacks"),
+    "top": ("allocscope.commands.top", "show a live table of who causes which load"),
+    "diagnose": ("allocscope.commands.diagnose", "watch for a while, then print findings and remedies"),
+    "explain": ("allocscope.commands.explain", "show which code in a process or allocation causes the load"),
+    "report": ("allocscope.commands.report", "compare CPU used with CPU reserved, across environments"),
 }
 
 

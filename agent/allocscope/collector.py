@@ -16,19 +16,19 @@ from typing import NamedTuple
 from allocscope import __version__
 from allocscope.attribution import ids
 from allocscope.attribution.ledger import Ledger
-from allocscope.attribution.owner import Owner
 from allocscope.attribution.registry import Registry
 from allocscope.errors import UserError
-from allocscope.exporter.metrics import BUILD_INFO, PROBE_UP, Level
 from allocscope.exporter.render import render_ledger, render_process
+from allocscope.inventory.inventory import Inventory
 from allocscope.kernel import allocator, host
 from allocscope.kernel.loader import Loader
+from allocscope.model.metrics import BUILD_INFO, PROBE_UP, Level
+from allocscope.model.owner import Owner
 from allocscope.settings import Settings, from_arguments
 from allocscope.signals.census import Census
 from allocscope.signals.consul import Consul
 from allocscope.signals.counts import CountingProbe
 from allocscope.signals.fsync import Fsync
-from allocscope.signals.inventory import Inventory
 from allocscope.signals.owners import Owners
 from allocscope.signals.procscan import ProcScan
 from allocscope.signals.usage import Usage

@@ -8,7 +8,7 @@ import argparse
 import time
 
 from allocscope.collector import TRIM_SECONDS
-from allocscope.views.thresholds import RESTART_LOOP_SECONDS
+from allocscope.model.metrics import RESTART_LOOP_SECONDS
 from tests.bench.measure import map_megabytes, print_table, rss_megabytes
 from tests.lab import jobs, loads
 from tests.lab.agent import Allocscope

@@ -10,9 +10,9 @@ import subprocess
 import time
 from pathlib import Path
 
-from allocscope.attribution.owner import Owner
-from allocscope.exporter import metrics
 from allocscope.exporter.render import render_ledger, render_process
+from allocscope.model import metrics
+from allocscope.model.owner import Owner
 from tests.lab import grafana, programs, synthetic
 from tests.lab.prometheus import Prometheus
 from tests.lab.sandbox import Lab

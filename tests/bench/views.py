@@ -8,7 +8,7 @@ import time
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from allocscope.views.sample import labels_of, parse
+from allocscope.model.sample import labels_of, parse
 from tests.lab.agent import ALLOCSCOPE
 from tests.lab.synthetic import BusyHost, serving
 

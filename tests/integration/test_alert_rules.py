@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from allocscope.views import thresholds as limits
+from allocscope.findings import thresholds as limits
 from tests.lab import grafana, programs
 
 RULES = grafana.DIRECTORY / "prometheus"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from allocscope.attribution.owner import Owner
-from allocscope.exporter import metrics
+from allocscope.model import metrics
+from allocscope.model.owner import Owner
 from tests.lab import grafana, synthetic
 from tests.lab.grafana import Page
 from tests.lab.prometheus import Prometheus

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from allocscope.inventory.node_watch import POLL_SECONDS
 from allocscope.nomad.access import check_access
-from allocscope.nomad.watch import POLL_SECONDS
 from tests.lab import jobs
 from tests.lab.inventory import Driver
 from tests.lab.nomad import TOTAL_COMPUTE_MHZ, Cluster

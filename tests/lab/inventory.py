@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 from allocscope.attribution.ledger import Ledger
 from allocscope.exporter.render import render_ledger
-from allocscope.signals.inventory import Inventory
+from allocscope.inventory.inventory import Inventory
 from tests.lab.agent import Scrape
 from tests.lab.support import eventually, wait_for
 

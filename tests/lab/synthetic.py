@@ -5,12 +5,12 @@ from collections import defaultdict
 from contextlib import contextmanager
 
 from allocscope.attribution.ledger import Ledger
-from allocscope.attribution.owner import Job, Owner
-from allocscope.exporter import metrics
 from allocscope.exporter.render import render_ledger, render_process
 from allocscope.exporter.server import Server
-from allocscope.views.sample import parse
-from allocscope.views.window import Window
+from allocscope.model import metrics
+from allocscope.model.owner import Job, Owner
+from allocscope.model.sample import parse
+from allocscope.model.window import Window
 
 AGENT = Owner("agent")
 AGENT_PID = 900

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from allocscope.views.stacks.symbols import SYSTEM_PYTHON
+from allocscope.commands.stacks.symbols import SYSTEM_PYTHON
 from tests.lab import jobs
 from tests.lab.nomad import Cluster
 from tests.lab.support import Unavailable, wait_for

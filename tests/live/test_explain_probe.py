@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from allocscope.collector import following
+from allocscope.commands.stacks.recorder import Recorder
+from allocscope.commands.stacks.subject import Subject
 from allocscope.settings import Settings
-from allocscope.views.stacks.recorder import Recorder
-from allocscope.views.stacks.subject import Subject
 from tests.lab.puppet import spawn_puppet
 from tests.lab.support import SLOWDOWN
 

@@ -10,8 +10,8 @@ from allocscope.attribution.adoption import Adoption
 from allocscope.attribution.births import Process
 from allocscope.attribution.claims import Claims
 from allocscope.attribution.ledger import Ledger
-from allocscope.attribution.owner import Owner
 from allocscope.attribution.registry import Registry
+from allocscope.model.owner import Owner
 from allocscope.nomad.processes import ProcFs
 
 MINE, VICTIM = "0f5c2d1e-aaaa-bbbb-cccc-0123456789ab", "ffffffff-aaaa-bbbb-cccc-0123456789ab"

@@ -3,7 +3,7 @@ import os
 import socket
 import subprocess
 
-from allocscope.views.consul_sockets import Source, connections, listening_ports
+from allocscope.nomad.consul_sockets import Source, connections, listening_ports
 
 
 def test_lists_the_ports_of_the_given_processes_only():

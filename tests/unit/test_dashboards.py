@@ -15,7 +15,7 @@ from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models import units
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from allocscope.exporter import metrics
+from allocscope.model import metrics
 from dashboards.__main__ import DashboardEncoder, files
 from tests.lab import grafana
 

@@ -8,7 +8,7 @@ import pytest
 
 from allocscope import settings
 from allocscope.attribution.ids import TALLIES
-from allocscope.exporter.metrics import TABLE
+from allocscope.model.metrics import TABLE
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

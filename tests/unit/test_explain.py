@@ -2,12 +2,12 @@ from collections import Counter
 
 import pytest
 
-from allocscope.attribution.owner import Owner
+from allocscope.commands.stacks import symbols
+from allocscope.commands.stacks.profile import Profile, Stack, as_folded, as_lines
+from allocscope.commands.stacks.subject import find_allocation, parse_target
 from allocscope.errors import UserError
-from allocscope.views.stacks import symbols
-from allocscope.views.stacks.profile import Profile, Stack, as_folded, as_lines
-from allocscope.views.stacks.subject import find_allocation, parse_target
-from allocscope.views.window import Window
+from allocscope.model.owner import Owner
+from allocscope.model.window import Window
 from tests.lab.synthetic import Host
 
 

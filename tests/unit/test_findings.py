@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from allocscope.attribution.owner import Owner
-from allocscope.exporter import metrics
-from allocscope.views.findings.consul import Crowding
-from allocscope.views.findings.render import as_lines
-from allocscope.views.findings.verdict import judge
-from allocscope.views.window import Restarted, Window
+from allocscope.commands.diagnosis import as_lines
+from allocscope.findings.consul import Crowding
+from allocscope.findings.verdict import judge
+from allocscope.model import metrics
+from allocscope.model.owner import Owner
+from allocscope.model.window import Restarted, Window
 from tests.lab.synthetic import AGENT, AGENT_PID, CORE_MHZ, BusyHost, Host
 
 SERVICES = "/v1/agent/services"

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from allocscope.attribution import ids, ledger
 from allocscope.attribution.ledger import Ledger
-from allocscope.attribution.owner import Job, Owner
 from allocscope.attribution.registry import Registry
 from allocscope.attribution.rows import Rows
-from allocscope.exporter import metrics
 from allocscope.exporter.render import render_ledger
+from allocscope.model import metrics
+from allocscope.model.owner import Job, Owner
 from allocscope.signals.starts import Starts
 from tests.lab.agent import Scrape
 

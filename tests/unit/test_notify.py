@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from allocscope.notify import notify, watchdog_seconds
+from allocscope.commands.notify import notify, watchdog_seconds
 
 
 @pytest.mark.parametrize("abstract", [False, True])

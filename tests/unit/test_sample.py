@@ -3,8 +3,8 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from allocscope.exporter.labels import label_text
-from allocscope.views.sample import labels_of, parse
+from allocscope.model.labels import label_text
+from allocscope.model.sample import labels_of, parse
 from tests.lab.agent import Scrape
 from tests.lab.synthetic import BusyHost
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from allocscope.commands.checks.service import adopt_settings, parse
 from allocscope.settings import Settings, from_arguments
-from allocscope.views.checks.service import adopt_settings, parse
 
 SHIPPED = Path(__file__).parents[2] / "systemd/allocscope.env"
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from allocscope.views.terminal import printable
+from allocscope.model.text import printable
 
 
 def test_spells_out_escapes_and_keeps_letters():

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from allocscope.attribution.owner import Owner
-from allocscope.exporter import metrics
-from allocscope.views.layout import fit
-from allocscope.views.top_rows import GROUPINGS, rows
-from allocscope.views.top_table import COLUMNS, SORTS, Choice, Table, select, summary
+from allocscope.commands.layout import fit
+from allocscope.commands.top_rows import GROUPINGS, rows
+from allocscope.commands.top_table import COLUMNS, SORTS, Choice, Table, select, summary
+from allocscope.model import metrics
+from allocscope.model.owner import Owner
 from tests.lab.synthetic import AGENT, BusyHost, Host
 
 

@@ -14,9 +14,9 @@ import pytest
 import trustme
 
 from allocscope import cli
+from allocscope.commands import source
 from allocscope.errors import UserError
-from allocscope.exporter import metrics
-from allocscope.views import source
+from allocscope.model import metrics
 from tests.lab.agent import ALLOCSCOPE
 from tests.lab.synthetic import BusyHost, Host, serving
 

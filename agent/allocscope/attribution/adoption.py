@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from allocscope.attribution import ids
 from allocscope.attribution.births import Process
 from allocscope.attribution.claims import LOGGERS, Claims, claimed_role
-from allocscope.attribution.owner import Owner, Role
 from allocscope.attribution.registry import Registry
+from allocscope.model.owner import Owner, Role
 from allocscope.nomad import paths
 
 HOST = 0

@@ -2,7 +2,7 @@
 
 import stat
 
-from allocscope.attribution.owner import Owner, Role
+from allocscope.model.owner import Owner, Role
 from allocscope.nomad import paths
 from allocscope.nomad.binary import Binaries
 from allocscope.nomad.docker import Docker, container_of_shim

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from allocscope.attribution.owner import Role
+from allocscope.model.owner import Role
 
 ROLES: tuple[Role, ...] = get_args(Role)
 ROLE_BITS = 3

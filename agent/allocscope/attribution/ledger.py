@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from allocscope.attribution.owner import Job, Owner, Role
-from allocscope.exporter.labels import label_text
-from allocscope.exporter.metrics import DROPPED, DURATION_BOUNDS, OWNER_LABELS, Metric
+from allocscope.model.labels import label_text
+from allocscope.model.metrics import DROPPED, DURATION_BOUNDS, OWNER_LABELS, Metric
+from allocscope.model.owner import Job, Owner, Role
 
 OWNER_LINGER_SECONDS = 300
 JOB_LINGER_SECONDS = 3600

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from allocscope.attribution import ids
 from allocscope.attribution.ledger import Account, Ledger
-from allocscope.attribution.owner import Owner, Role
+from allocscope.model.owner import Owner, Role
 
 NAMING_SECONDS = 2
 RETIREMENT_SECONDS = 30

@@ -1,1 +1,1 @@
-"""The metric table and the HTTP server."""
+"""Renders the ledger and serves it over HTTP."""

@@ -7,7 +7,7 @@ from itertools import accumulate, chain
 from pathlib import Path
 
 from allocscope.attribution.ledger import Histogram, Ledger, Series
-from allocscope.exporter.metrics import DURATION_BOUNDS, LEVELS, PREFIX, TABLE, Level, Metric
+from allocscope.model.metrics import DURATION_BOUNDS, LEVELS, PREFIX, TABLE, Level, Metric
 
 _BOUND_LABELS = [b"%g" % (bound / 1e9) for bound in DURATION_BOUNDS] + [b"+Inf"]
 _SUMMED = {"node": " Summed by role.", "job": " Summed by job and role.", "alloc": ""}

@@ -13,7 +13,7 @@ from allocscope.exporter import http
 from allocscope.exporter.http import Refusal, Request, Response, text_response
 from allocscope.exporter.listener import listen, url_of
 from allocscope.exporter.loop import READABLE, WRITABLE, Connection, Job, Loop, Steps, Worker
-from allocscope.exporter.metrics import LEVELS, Level
+from allocscope.model.metrics import LEVELS, Level
 
 if TYPE_CHECKING:
     from allocscope.exporter.web_config import WebConfig, WebConfigFile

@@ -6,7 +6,7 @@ import msgspec
 import yaml
 
 from allocscope.errors import UserError
-from allocscope.views.terminal import printable
+from allocscope.model.text import printable
 
 TlsVersion = Literal["TLS12", "TLS13"]
 HeaderValue = Annotated[str, msgspec.Meta(pattern=r"\A[ -~]*\Z")]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from allocscope.attribution.owner import Job
+from allocscope.model.owner import Job
 
 ENDED_STATUSES = ("complete", "failed", "lost")
 JOB_TYPES = ("service", "batch", "system", "sysbatch")

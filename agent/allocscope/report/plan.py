@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from allocscope.exporter import metrics
+from allocscope.model import metrics
 from allocscope.report.cluster import Cluster, GroupKey
 from allocscope.report.options import Options
 from allocscope.report.prometheus import Floats, Labels, Prometheus

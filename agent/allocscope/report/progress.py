@@ -6,7 +6,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from allocscope.views.terminal import printable
+from allocscope.model.text import printable
 
 
 class TerminalProgress:

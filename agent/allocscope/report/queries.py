@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from allocscope.exporter import metrics
+from allocscope.model import metrics
 
 ALLOC_INFO = metrics.PREFIX + metrics.ALLOC_INFO.name
 NODE_INFO = metrics.PREFIX + metrics.NODE_INFO.name

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from allocscope.model.text import printable
 from allocscope.report.model import Report, Row, Sheet, Totals
-from allocscope.views.terminal import printable
 
 LISTED = 10
 # Names should not be folded to fit 80 columns in a file or a pipe.

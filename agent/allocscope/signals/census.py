@@ -8,11 +8,11 @@ from collections.abc import Callable
 from allocscope.attribution import ids
 from allocscope.attribution.claims import LOGGERS
 from allocscope.attribution.ledger import Account
-from allocscope.attribution.owner import Owner
 from allocscope.attribution.registry import Identity, Registry
 from allocscope.attribution.rows import Rows, Sink
-from allocscope.exporter.metrics import MEMORY_ANON, MEMORY_RSS, MEMORY_SWAP, ORPHANS, PROCESS_INFO
 from allocscope.kernel.bpf import Map
+from allocscope.model.metrics import MEMORY_ANON, MEMORY_RSS, MEMORY_SWAP, ORPHANS, PROCESS_INFO
+from allocscope.model.owner import Owner
 
 ORPHAN_SECONDS = 60
 # Two views of `struct headcount` in bpf/census.h.

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Collection
 
 from allocscope.attribution.ledger import Account
-from allocscope.attribution.owner import Owner
 from allocscope.attribution.rows import Fanout, Rows, Sink
-from allocscope.exporter import metrics
 from allocscope.kernel import host
 from allocscope.kernel.bpf import BpfObject
+from allocscope.model import metrics
+from allocscope.model.owner import Owner
 from allocscope.nomad.consul_checks import registered_checks
 from allocscope.nomad.paths import ALLOC_ID
 from allocscope.nomad.processes import ProcFs

@@ -7,9 +7,9 @@ from typing import ClassVar
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.registry import Registry
 from allocscope.attribution.rows import Rows, Sink
-from allocscope.exporter.metrics import DURATION_BOUNDS
 from allocscope.kernel.bpf import BpfObject
 from allocscope.kernel.loader import Loader
+from allocscope.model.metrics import DURATION_BOUNDS
 from allocscope.settings import Settings
 from allocscope.signals.owners import Owners
 

@@ -2,8 +2,8 @@
 
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.rows import Fanout, Sink
-from allocscope.exporter import metrics
 from allocscope.kernel.bpf import BpfObject
+from allocscope.model import metrics
 from allocscope.signals.counts import PACKED_BOUNDS, CountingProbe
 
 # A row's detail, as bpf/fsync.bpf.c packs it.

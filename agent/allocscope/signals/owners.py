@@ -12,11 +12,11 @@ from allocscope.attribution import births, ids
 from allocscope.attribution.adoption import HOST, Adoption
 from allocscope.attribution.births import Birth, Process
 from allocscope.attribution.claims import LOGGERS, Claims
-from allocscope.attribution.owner import Owner, Role
 from allocscope.attribution.registry import Registry
 from allocscope.kernel.bpf import Map
 from allocscope.kernel.descriptors import pidfd_open
 from allocscope.kernel.loader import Loader
+from allocscope.model.owner import Owner, Role
 from allocscope.nomad import paths
 from allocscope.nomad.processes import ProcFs
 from allocscope.signals.starts import Starts

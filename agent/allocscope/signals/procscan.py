@@ -2,7 +2,7 @@
 
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.rows import Sink
-from allocscope.exporter.metrics import PROC_OPENS, PROC_SCANS
+from allocscope.model.metrics import PROC_OPENS, PROC_SCANS
 from allocscope.signals.counts import CountingProbe
 
 

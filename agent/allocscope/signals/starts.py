@@ -1,9 +1,8 @@
 """Task starts, and those of them that belong to a restart loop."""
 
 from allocscope.attribution.ledger import Ledger
-from allocscope.attribution.owner import Owner
-from allocscope.exporter.metrics import TASK_LOOP_STARTS, TASK_STARTS
-from allocscope.views.thresholds import RESTART_LOOP_SECONDS, RESTART_LOOP_STARTS
+from allocscope.model.metrics import RESTART_LOOP_SECONDS, RESTART_LOOP_STARTS, TASK_LOOP_STARTS, TASK_STARTS
+from allocscope.model.owner import Owner
 
 _MAX_TASKS = 4096
 

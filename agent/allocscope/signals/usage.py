@@ -5,8 +5,8 @@ import time
 
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.rows import Sink
-from allocscope.exporter.metrics import CPU_SECONDS, CPU_WAIT_SECONDS, DISK_READ, DISK_WRITTEN, OOM_KILLS
 from allocscope.kernel.bpf import BpfObject
+from allocscope.model.metrics import CPU_SECONDS, CPU_WAIT_SECONDS, DISK_READ, DISK_WRITTEN, OOM_KILLS
 from allocscope.signals.counts import CountingProbe
 
 _COLUMNS = (CPU_SECONDS, CPU_WAIT_SECONDS, DISK_READ, DISK_WRITTEN, OOM_KILLS)

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 from scipy import stats
 
-from allocscope.exporter.labels import label_text
+from allocscope.model.labels import label_text
 
 END = 1_750_032_000
 MINUTE, HOUR, DAY = 60, 3600, 86400

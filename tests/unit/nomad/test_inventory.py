@@ -11,14 +11,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from allocscope.attribution.owner import Owner
 from allocscope.errors import UserError
-from allocscope.exporter import metrics
-from allocscope.nomad import complaints, watch
+from allocscope.inventory import node_watch as watch
+from allocscope.inventory import state_files as statedb
+from allocscope.model import metrics
+from allocscope.model.owner import Owner
+from allocscope.nomad import complaints
 from allocscope.nomad.access import check_access
 from allocscope.nomad.agents import find_state_db
 from allocscope.nomad.version import nomad_version
-from allocscope.signals import statedb
 from tests.lab.fake_nomad_api import FakeNomad
 from tests.lab.fake_nomad_state import LONG_AGO, NODE_ID, SECRET, StateFile, alloc_id, allocation, listed
 from tests.lab.inventory import Driver

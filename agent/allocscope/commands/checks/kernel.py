@@ -1,0 +1,67 @@
+"""What the kernel allows: each requirement by itself, then the real probes, loaded for a moment."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from allocscope.collector import KERNEL_PROBES, Collector
+from allocscope.commands.checks.result import Result, from_error, switched_off
+from allocscope.errors import UserError
+from allocscope.kernel import host
+from allocscope.kernel.libbpf import libbpf
+from allocscope.model.sample import Sample, parse
+from allocscope.settings import Settings
+
+
+@dataclass
+class Trial:
+    results: list[Result] = field(default_factory=list)
+    # None where nothing could be loaded.
+    sample: Sample | None = None
+    nomad_pids: list[int] = field(default_factory=list)
+    consul_pids: list[int] = field(default_factory=list)
+
+
+def try_probes(settings: Settings) -> Trial:
+    system = os.uname()
+    trial = Trial(
+        [
+            _requirement("privileges", host.require_privilege, "may load probes and see every process"),
+            _requirement("kernel", host.require_btf, f"Linux {system.release} on {system.machine}, with BTF"),
+            _requirement("libbpf", libbpf, "loads"),
+            _requirement("PID namespace", host.require_host_pids, "the host's"),
+        ]
+    )
+    possible = all(result.status == "ok" for result in trial.results)
+    if "consul" in settings.collectors:
+        trial.results.append(_requirement("cgroup v2", host.cgroup2_root, "mounted"))
+    if not possible:
+        trial.results.append(Result("probes", "skipped", "cannot be tried until the above is mended"))
+        return trial
+    try:
+        with contextlib.closing(Collector(settings)) as collector:
+            probes = {probe.name: probe for probe in collector.probes}
+            trial.sample = parse(b"".join(collector.render("node")), 0)
+            trial.nomad_pids = collector.agent_pids()
+            trial.consul_pids = [pid for owner, pid in collector.processes() if owner.role == "consul"]
+    except UserError as error:
+        trial.results.append(from_error("probes", "failed", error))
+        return trial
+    for kind in KERNEL_PROBES:
+        name, probe = f"{kind.name} probe", probes.get(kind.name)
+        if probe is None:
+            trial.results.append(switched_off(name, kind.name))
+        elif probe.error:
+            trial.results.append(from_error(name, "failed", probe.error))
+        else:
+            trial.results.append(Result(name, "ok", f"attaches with {probe.hook}"))
+    return trial
+
+
+def _requirement(name: str, require: Callable[[], object], detail: str) -> Result:
+    try:
+        require()
+    except UserError as error:
+        return from_error(name, "failed", error)
+    return Result(name, "ok", detail)

@@ -1,0 +1,88 @@
+"""`allocscope run`: the agent."""
+
+import argparse
+import contextlib
+import gc
+import logging
+import os
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from allocscope import __version__
+from allocscope.commands import notify
+from allocscope.errors import UserError
+from allocscope.exporter.server import Server
+from allocscope.kernel import allocator
+from allocscope.settings import add_arguments, from_arguments
+
+if TYPE_CHECKING:
+    from allocscope.collector import Collector
+
+__all__ = ["add_arguments", "main"]
+log = logging.getLogger(__name__)
+
+STALLED_SECONDS = 30
+
+
+def _stop_fd() -> int:
+    """Becomes readable at SIGTERM or SIGINT."""
+    stop_fd = os.eventfd(0)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os.eventfd_write(stop_fd, 1))
+    return stop_fd
+
+
+def _import_http_client_alone() -> None:
+    """It would load OpenSSL, 4 MB, for a class that the agent never uses: it wraps its own sockets."""
+    if "ssl" not in sys.modules:
+        sys.modules["ssl"] = None  # type: ignore[assignment]
+        import http.client  # noqa: F401
+
+        del sys.modules["ssl"]
+
+
+def main(args: argparse.Namespace) -> int:
+    stop_fd = _stop_fd()
+    settings = from_arguments(args)
+    logging.basicConfig(level=settings.log_level.upper(), format="%(levelname)s %(message)s")
+    allocator.keep_small()
+    # Starting makes many objects that stay for good, and need never be searched for cycles.
+    gc.disable()
+    _import_http_client_alone()
+    from allocscope.collector import Collector
+
+    with contextlib.ExitStack() as cleanup:
+        # Binding comes first, so that a port in use is reported before anything is attached.
+        server = Server(
+            settings.listen_address,
+            settings.web_config,
+            lambda level: collector.render(level),
+            lambda: time.monotonic() - collector.last_tick < STALLED_SECONDS,
+        )
+        try:
+            collector = cleanup.enter_context(contextlib.closing(Collector(settings)))
+        finally:
+            cleanup.callback(server.close)
+        _report(collector, server.url)
+        gc.freeze()
+        gc.enable()
+        allocator.use_glibc_for_objects()
+        server.start()
+        notify.notify("READY=1")
+        watched = notify.watchdog_seconds() is not None
+        collector.follow(stop_fd, lambda: notify.notify("WATCHDOG=1") if watched else None)
+    return 0
+
+
+def _report(collector: "Collector", url: str) -> None:
+    working = [f"{probe.name} ({probe.hook})" for probe in collector.probes if not probe.error]
+    failed = [probe for probe in collector.probes if probe.error]
+    if failed and not working:
+        raise UserError(f"no probe can run: {failed[0].error}")
+    for probe in failed:
+        log.warning("the %s probe is down: %s", probe.name, probe.error)
+    log.info("allocscope %s serves %s with the probes %s", __version__, url, ", ".join(working) or "none")
+    if not collector.agent_pids():
+        log.info("no Nomad agent is running; it will be picked up when it starts")

@@ -1,0 +1,1 @@
+"""Follows state.db and the API, to learn which allocations are on this host."""

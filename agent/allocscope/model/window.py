@@ -1,0 +1,194 @@
+"""The model behind `top` and `diagnose`: what changed between samples, and who is who."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from allocscope.errors import UserError
+from allocscope.model import metrics
+from allocscope.model.metrics import PREFIX, Metric
+from allocscope.model.owner import Owner
+from allocscope.model.sample import Labels, Sample, labels_of, owner_of
+
+# A label, and the values that it may have.
+Match = str | Collection[str]
+_Key = TypeVar("_Key")
+_COUNTERS = [
+    PREFIX + level + metric.name
+    for metric in metrics.TABLE
+    if metric.kind == "counter"
+    for level in (("", "node_") if metric.owner_labels else ("",))
+]
+
+
+class Allocation(NamedTuple):
+    namespace: str = ""
+    nomad_job: str = ""
+    task_group: str = ""
+    job_type: str = ""
+
+    @property
+    def job_name(self) -> str:
+        return self.nomad_job if self.namespace in ("", "default") else f"{self.nomad_job}@{self.namespace}"
+
+
+class Values:
+    """The series of one metric, each with a number."""
+
+    def __init__(self, series: Mapping[str, float]) -> None:
+        self._series = series
+
+    def __iter__(self) -> Iterator[tuple[Labels, float]]:
+        return ((labels_of(text), value) for text, value in self._series.items())
+
+    def where(self, **matches: Match) -> "Values":
+        return self._keep(matches, wanted=True)
+
+    def without(self, **matches: Match) -> "Values":
+        return self._keep(matches, wanted=False)
+
+    def total(self) -> float:
+        return sum(self._series.values())
+
+    def by(self, label: str) -> dict[str, float]:
+        return self._sum(lambda text: labels_of(text)[label])
+
+    def by_owner(self) -> dict[Owner, float]:
+        return self._sum(owner_of)
+
+    def _keep(self, matches: Mapping[str, Match], *, wanted: bool) -> "Values":
+        series = self._series
+        for label, match in matches.items():
+            allowed = (match,) if isinstance(match, str) else match
+            series = {
+                text: value for text, value in series.items() if (labels_of(text)[label] in allowed) == wanted
+            }
+        return Values(series)
+
+    def _sum(self, key_of: Callable[[str], _Key]) -> dict[_Key, float]:
+        sums: dict[_Key, float] = {}
+        for text, value in self._series.items():
+            key = key_of(text)
+            sums[key] = sums.get(key, 0) + value
+        return sums
+
+
+def values(sample: Sample, metric: Metric, *, node: bool = False) -> Values:
+    """What a metric stood at, leaving out zeros. With `node`, its sum by role."""
+    series = sample.series.get(_name(metric, node), {})
+    return Values({text: number for text, value in series.items() if (number := float(value))})
+
+
+class Restarted(UserError):
+    """The agent's counters began again, so they give no rate."""
+
+
+class Window:
+    """The time from one sample to a later one. Those between keep the counts of owners that expire."""
+
+    def __init__(self, first: Sample) -> None:
+        self.first = self.last = first
+        self._increases: dict[str, defaultdict[str, float]] = {name: defaultdict(float) for name in _COUNTERS}
+        self._allocation_labels = dict(first.series.get(_name(metrics.ALLOC_INFO), {}))
+        self._failed_probes = _failed_probes(first)
+
+    def extend(self, sample: Sample) -> "Window":
+        """Take in the next sample. Call this only before asking who is who, which is worked out once."""
+        if started_at(sample) != started_at(self.first):
+            raise Restarted("the agent restarted while it was being read; run the command again")
+        for name, increases in self._increases.items():
+            before = self.last.series.get(name, {})
+            for text, value in sample.series.get(name, {}).items() - before.items():
+                # A series appears when it first rises above zero. One that fell has expired and come back.
+                now, then = float(value), float(before.get(text, 0))
+                if increase := now - then if now >= then else now:
+                    increases[text] += increase
+        self._allocation_labels.update(sample.series.get(_name(metrics.ALLOC_INFO), {}))
+        self._failed_probes |= _failed_probes(sample)
+        self.last = sample
+        return self
+
+    @property
+    def seconds(self) -> float:
+        return self.last.time - self.first.time
+
+    def increase(self, metric: Metric, *, node: bool = False) -> Values:
+        """How far a counter rose. With `node`, its sum by role, which includes owners without a name."""
+        return Values(self._increases[_name(metric, node)])
+
+    def now(self, metric: Metric, *, node: bool = False) -> Values:
+        return values(self.last, metric, node=node)
+
+    def probe_problem(self, probe: str) -> str | None:
+        """Why a probe's figures are unknown, or None if it worked throughout."""
+        if probe in self._failed_probes:
+            return f"the {probe} probe is down"
+        if probe not in self.now(metrics.PROBE_UP).by("probe"):
+            return f"the {probe} probe is switched off"
+        return None
+
+    def allocation(self, alloc_id: str) -> Allocation:
+        return self.allocations.get(alloc_id) or Allocation()
+
+    def pid(self, owner: Owner) -> int | None:
+        """None if the owner has no live process, or if two clients on this host make it ambiguous."""
+        pids = self.pids.get(Owner("agent") if owner.role == "agent" else owner, ())
+        return pids[0] if len(pids) == 1 else None
+
+    @cached_property
+    def allocations(self) -> dict[str, Allocation]:
+        return {
+            labels["alloc_id"]: Allocation(*[labels[name] for name in Allocation._fields])
+            for labels in map(labels_of, self._allocation_labels)
+        }
+
+    @cached_property
+    def pids(self) -> dict[Owner, list[int]]:
+        pids: dict[Owner, list[int]] = {}
+        for text in self.last.series.get(_name(metrics.PROCESS_INFO), ()):
+            if (pid := labels_of(text)["pid"]).isdecimal():
+                pids.setdefault(owner_of(text), []).append(int(pid))
+        # A server in a process of its own shares the role, but the loads that have findings are the client's.
+        if clients := [int(pid) for pid in self.now(metrics.CLIENT_INFO).by("pid") if pid.isdecimal()]:
+            pids[Owner("agent")] = clients
+        return pids
+
+    @cached_property
+    def core_hertz(self) -> float | None:
+        return self.now(metrics.CORE_HERTZ).total() or None
+
+    @cached_property
+    def nodes(self) -> list[dict[str, str]]:
+        names = metrics.NODE_INFO.labels
+        return [{name: labels[name] for name in names} for labels, _ in self.now(metrics.NODE_INFO)]
+
+    @cached_property
+    def nomad_versions(self) -> list[tuple[int, ...]]:
+        found = (re.match(r"v?(\d+)\.(\d+)\.(\d+)", node["nomad_version"]) for node in self.nodes)
+        return sorted({tuple(map(int, match.groups())) for match in found if match})
+
+    @property
+    def title(self) -> str:
+        return (
+            ", ".join(
+                (node["node_name"] or f"node {node['node_id'][:8]}")
+                + (f" (Nomad {node['nomad_version']})" if node["nomad_version"] else "")
+                for node in self.nodes
+            )
+            or "this host (no Nomad client found)"
+        )
+
+
+def started_at(sample: Sample) -> float:
+    return float(sample.series.get("process_start_time_seconds", {}).get("", 0))
+
+
+def _failed_probes(sample: Sample) -> set[str]:
+    series = sample.series.get(_name(metrics.PROBE_UP), {})
+    return {labels_of(text)["probe"] for text, value in series.items() if not float(value)}
+
+
+def _name(metric: Metric, node: bool = False) -> str:
+    return f"{PREFIX}node_{metric.name}" if node else PREFIX + metric.name

@@ -1,1 +1,0 @@
-"""The commands that present what the agent measured."""
