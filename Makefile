@@ -48,10 +48,11 @@ $(VENV)/probes: $(wildcard bpf/*) hatch_build.py $(VENV)/installed
 
 venv: $(VENV)/probes ## make the development environment in .venv, and compile the probes into it
 
-lint: venv ## ruff, mypy, and clang with warnings as errors
+lint: venv ## ruff, mypy, the direction of imports, and clang with warnings as errors
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 
 test: lint ## lint, test against real Nomad, Consul and Prometheus, and boot Linux 6.1 (root)
 	$(MAKE) --no-print-directory vm-smoke

@@ -53,6 +53,8 @@ enum { STORAGE_CREATE = 1 };
 		int (*type)[MAP_RINGBUF]; \
 		int (*max_entries)[bytes]; \
 	} name SEC(".maps")
+/* Keeps the BTF of a structure that Python reads and no map names, so that a test can compare the two. */
+#define SHARED(type) const struct type *const type##_is_shared __attribute__((used, section(".rodata.shared")))
 /* Constants that Python fills in before the load. */
 #define SETTINGS(name) const volatile name SEC(".rodata.settings")
 
@@ -77,6 +79,17 @@ HELPER(130, long, bpf_ringbuf_output, void *ring, void *data, u64 size, u64 flag
 HELPER(156, void *, bpf_task_storage_get, void *map, struct task_struct *task, void *initial, u64 flags);
 HELPER(158, struct task_struct *, bpf_get_current_task_btf, void);
 HELPER(162, struct socket *, bpf_sock_from_file, struct file *file);
+
+#define COUNTER(name) MAP(name, MAP_ARRAY, u32, u64, 1, 0)
+
+/* Returns what the counter stood at before. */
+INLINE u64 increment(void *counter)
+{
+	u32 only = 0;
+	u64 *count = bpf_map_lookup_elem(counter, &only);
+
+	return count ? __sync_fetch_and_add(count, 1) : 0;
+}
 
 /* CO-RE: answered by the running kernel's BTF at load. */
 #define FIELD_OFFSET(type, field) __builtin_preserve_field_info(((type *)0)->field, 0)

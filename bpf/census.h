@@ -8,6 +8,7 @@ struct headcount {
 	u32 oldest_pid, processes;
 };
 HASH(census, u32, struct headcount, 16384);
+COUNTER(lost_census);
 
 enum { MM_FILEPAGES, MM_ANONPAGES, MM_SWAPENTS, MM_SHMEMPAGES };
 
@@ -40,7 +41,7 @@ INLINE void count_process(struct task_struct *task, u32 owner)
 		bpf_map_update_elem(&census, &owner, &first, UPDATE_NOEXIST);
 		count = bpf_map_lookup_elem(&census, &owner);
 		if (!count) {
-			tally(LOST_CENSUS);
+			increment(&lost_census);
 			return;
 		}
 	}

@@ -3,7 +3,6 @@ enum { REQUESTS, NANOSECONDS, RESPONSE_BYTES };
 enum { REQUEST_BYTES, CONNECTIONS_OPENED };
 #define COLUMNS 3
 #define MAX_ROWS 32768
-#define LOST_ROWS LOST_CONSUL
 #include "counts.h"
 #include "scanner.h"
 
@@ -56,6 +55,7 @@ struct open_socket {
 	u32 sent, received;
 };
 HASH(sockets, u64, struct open_socket, 32768);
+COUNTER(lost_sockets);
 
 enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_FIN_WAIT1 = 4, TCP_CLOSE = 7, TCP_LISTEN = 10 };
 #define BOTH_WAYS_SHUT 3
@@ -282,7 +282,7 @@ INLINE void open_connection(struct sock *socket, u64 address)
 	if (connection)
 		*connection = (struct connection){ .caller = opened.caller, .charged = opened.caller };
 	if (bpf_map_update_elem(&sockets, &address, &opened, UPDATE_ANY) || !connection)
-		tally(LOST_SOCKETS);
+		increment(&lost_sockets);
 }
 
 INLINE void close_connection(struct sock *socket, int state)
@@ -346,7 +346,7 @@ int adopt_sockets(struct bpf_iter__task_file *context)
 		old.received = READ(tcp->rcv_nxt);
 	}
 	if (!bpf_map_lookup_elem(&sockets, &address) && bpf_map_update_elem(&sockets, &address, &old, UPDATE_ANY))
-		tally(LOST_SOCKETS);
+		increment(&lost_sockets);
 	/* It may have closed in between, with no entry to delete. */
 	if (socket->__sk_common.skc_state == TCP_CLOSE)
 		bpf_map_delete_elem(&sockets, &address);

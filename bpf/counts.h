@@ -1,7 +1,7 @@
 /*
  * A probe's sums, by owner and by a detail of the probe's choosing. Rows only grow, and Python deletes one
  * only after its owner is gone, so no count can fall between a read and a reset.
- * Define COLUMNS, MAX_ROWS and LOST_ROWS before including this.
+ * Define COLUMNS and MAX_ROWS before including this.
  */
 #pragma once
 #include "owner.h"
@@ -15,6 +15,8 @@ struct row {
 HASH(rows, struct row_key, struct row, MAX_ROWS);
 /* What does not fit `rows` still counts here, by role alone. */
 HASH(spill, struct row_key, struct row, 2048);
+/* Served as dropped_total under the name of the probe. */
+COUNTER(lost_rows);
 
 INLINE struct row *row_in(void *table, struct row_key *key)
 {
@@ -34,7 +36,7 @@ INLINE struct row *row_of(u32 owner, u32 detail)
 
 	if (row)
 		return row;
-	tally(LOST_ROWS);
+	increment(&lost_rows);
 	key.owner = ROLE_OF(owner);
 	return row_in(&spill, &key);
 }

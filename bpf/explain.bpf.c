@@ -36,6 +36,7 @@ struct sample {
 	struct image image, parent_image;
 	u64 user[127], kernel[64];
 };
+SHARED(sample);
 RINGBUF(samples, 16 * 1024 * 1024);
 
 /* A task can sync a million times a second. Past 15,000 of a kind, the rest are only counted. */

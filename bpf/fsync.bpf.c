@@ -3,7 +3,6 @@ enum { CALLS_MADE, NANOSECONDS };
 enum { EMPTY_COMMITS, DATA_COMMITS, BYTES_WRITTEN };
 #define COLUMNS 3
 #define MAX_ROWS 16384
-#define LOST_ROWS LOST_FSYNC
 #include "counts.h"
 #include "syscall.h"
 
@@ -77,7 +76,7 @@ INLINE void begin_sync(struct pt_regs *registers)
 	struct sync *sync = bpf_task_storage_get(&syncs, task, NULL, STORAGE_CREATE);
 
 	if (!sync) {
-		tally(LOST_FSYNC);
+		increment(&lost_rows);
 		return;
 	}
 	u32 identity = identity_of(task);

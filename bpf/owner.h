@@ -25,38 +25,17 @@ TASK_STORAGE(identities, struct identity);
 
 HASH(host_names, struct word, u32, 512);
 
-/* What did not fit, for dropped_total; the order is that of attribution/ids.py. */
-enum tally {
-	LOST_IDENTITIES,
-	LOST_BIRTHS,
-	LOST_HOST_NAMES,
-	LOST_CONTAINERS,
-	LOST_CENSUS,
-	LOST_CONSUL,
-	LOST_SOCKETS,
-	LOST_SERVICES,
-	LOST_FSYNC,
-	LOST_PROCSCAN,
-	LOST_USAGE,
-	LAST_SERIAL,
-	TALLIES
-};
-MAP(tallies, MAP_ARRAY, u32, u64, TALLIES, 0);
-
-INLINE u64 tally(u32 which)
-{
-	u64 *count = bpf_map_lookup_elem(&tallies, &which);
-
-	return count ? __sync_fetch_and_add(count, 1) : 0;
-}
+COUNTER(serials);
+/* A counter named lost_X is served as dropped_total{table="X"}. */
+COUNTER(lost_host_names);
 
 INLINE u32 mint(enum role role)
 {
-	return (FIRST_SERIAL + tally(LAST_SERIAL) % SERIALS) << ROLE_BITS | role;
+	return (FIRST_SERIAL + increment(&serials) % SERIALS) << ROLE_BITS | role;
 }
 
 /* The id that a table gives to a name, minted on first sight; 0 if the table is full. */
-INLINE u32 intern(void *table, const void *name, enum role role, enum tally lost)
+INLINE u32 intern(void *table, const void *name, enum role role, void *lost)
 {
 	u32 *known = bpf_map_lookup_elem(table, name);
 
@@ -68,7 +47,7 @@ INLINE u32 intern(void *table, const void *name, enum role role, enum tally lost
 	}
 	if (known)
 		return *known;
-	tally(lost);
+	increment(lost);
 	return 0;
 }
 
@@ -96,7 +75,7 @@ INLINE u32 host_owner_of(struct task_struct *task)
 	if (task->flags & PF_KTHREAD)
 		return KERNEL_THREADS;
 	read_command(&command, task);
-	return intern(&host_names, &command, HOST, LOST_HOST_NAMES) ?: OTHER_HOST_PROCESSES;
+	return intern(&host_names, &command, HOST, &lost_host_names) ?: OTHER_HOST_PROCESSES;
 }
 
 INLINE u32 owner_of(struct task_struct *task)

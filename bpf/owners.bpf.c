@@ -14,6 +14,9 @@ struct birth {
 };
 #define BIRTH_HEADER __builtin_offsetof(struct birth, text)
 RINGBUF(births, 256 * 1024);
+COUNTER(lost_births);
+COUNTER(lost_identities);
+COUNTER(lost_containers);
 /* One for each program that announces, since one may interrupt the other. */
 MAP(scratch, MAP_PERCPU_ARRAY, u32, struct birth, 2, 0);
 
@@ -43,7 +46,7 @@ INLINE void announce(struct birth *birth, u64 text_size)
 {
 	OPAQUE(text_size);
 	if (text_size > sizeof(birth->text) || bpf_ringbuf_output(&births, birth, BIRTH_HEADER + text_size, 0))
-		tally(LOST_BIRTHS);
+		increment(&lost_births);
 }
 
 INLINE void set_identity(struct task_struct *task, u32 owner, bool forked_by_executor)
@@ -53,7 +56,7 @@ INLINE void set_identity(struct task_struct *task, u32 owner, bool forked_by_exe
 	if (identity)
 		*identity = (struct identity){ owner, forked_by_executor };
 	else
-		tally(LOST_IDENTITIES);
+		increment(&lost_identities);
 }
 
 SEC("tp_btf/sched_process_fork")
@@ -142,7 +145,7 @@ INLINE bool enter_container(struct task_struct *task, u32 runtime)
 	u32 owner = mint(TASK);
 	struct birth *birth = begin_birth(task, BORN_IN_CONTAINER, owner, runtime);
 	if (bpf_map_update_elem(&containers, &id, &owner, UPDATE_ANY))
-		tally(LOST_CONTAINERS);
+		increment(&lost_containers);
 	set_identity(task, owner, false);
 	if (birth) {
 		*(struct container_id *)birth->text = id;
@@ -247,6 +250,7 @@ struct listing {
 	u32 pid, parent_pid, uid, owner;
 	struct word command;
 };
+SHARED(listing);
 struct adoption_key {
 	u64 start, pid;
 };

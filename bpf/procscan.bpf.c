@@ -2,7 +2,6 @@
 enum { SCANS, OPENS };
 #define COLUMNS 2
 #define MAX_ROWS 16384
-#define LOST_ROWS LOST_PROCSCAN
 #include "counts.h"
 #include "procfs.h"
 #include "syscall.h"

@@ -11,6 +11,7 @@ struct check_id {
 HASH(served_allocs, struct alloc_id, u32, 8192);
 /* A check's id is a hash; only its registration says whose it is. */
 HASH(checks, struct check_id, u32, 16384);
+COUNTER(lost_services);
 
 enum { CAPTURE_ALLOC = 1, CAPTURE_CHECK = 2, CAPTURE_NEXT_CHECK = 4, CAPTURES = 7 };
 
@@ -31,11 +32,11 @@ INLINE void resolve(struct captures *ids)
 	struct check_id check = ids->check;
 
 	if (has_alloc) {
-		u32 served = intern(&served_allocs, &alloc, AGENT, LOST_SERVICES);
+		u32 served = intern(&served_allocs, &alloc, AGENT, &lost_services);
 
 		ids->served = served;
 		if (served && has_check && bpf_map_update_elem(&checks, &check, &served, UPDATE_ANY))
-			tally(LOST_SERVICES);
+			increment(&lost_services);
 	} else {
 		u32 *served = bpf_map_lookup_elem(&checks, &check);
 

@@ -2,7 +2,6 @@
 enum { CPU, WAIT, DISK_READ, DISK_WRITTEN, OOM_KILLS };
 #define COLUMNS 5
 #define MAX_ROWS 16384
-#define LOST_ROWS LOST_USAGE
 #include "census.h"
 #include "counts.h"
 
@@ -62,7 +61,7 @@ INLINE void charge(struct task_struct *task, bool may_be_asleep)
 			read_usage(&first.usage, task);
 		charged = bpf_task_storage_get(&charges, task, &first, STORAGE_CREATE);
 		if (!charged) {
-			tally(LOST_USAGE);
+			increment(&lost_rows);
 			return;
 		}
 	} else if (may_be_asleep && charged->usage.column[CPU] == task->se.sum_exec_runtime) {

@@ -31,6 +31,10 @@ def module_lab():
         yield lab
 
 
+def pytest_addoption(parser):
+    parser.addoption("--regenerate", action="store_true", help="write the files that tests compare with anew")
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         marker = item.get_closest_marker("timeout")

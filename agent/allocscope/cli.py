@@ -21,7 +21,7 @@ COMMANDS = {
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; see '{self.prog} --help'")
+        raise UserError(f"{message}", f"see '{self.prog} --help'")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

@@ -9,12 +9,12 @@ import select
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from allocscope import __version__
-from allocscope.attribution import ids
 from allocscope.attribution.ledger import Ledger
 from allocscope.attribution.registry import Registry
 from allocscope.errors import UserError
@@ -22,20 +22,21 @@ from allocscope.exporter.render import render_ledger, render_process
 from allocscope.inventory.inventory import Inventory
 from allocscope.kernel import allocator, host
 from allocscope.kernel.loader import Loader
-from allocscope.model.metrics import BUILD_INFO, PROBE_UP, Level
+from allocscope.model import metrics
+from allocscope.model.metrics import Level, Metric
 from allocscope.model.owner import Owner
 from allocscope.settings import Settings, from_arguments
 from allocscope.signals.census import Census
-from allocscope.signals.consul import Consul
-from allocscope.signals.counts import CountingProbe
-from allocscope.signals.fsync import Fsync
 from allocscope.signals.owners import Owners
-from allocscope.signals.procscan import ProcScan
+from allocscope.signals.signal import Context, Signal, signal_named
+from allocscope.signals.supervisor import Supervisor
 from allocscope.signals.usage import Usage
 
 log = logging.getLogger(__name__)
 
-KERNEL_PROBES: tuple[type[CountingProbe], ...] = (Consul, Fsync, ProcScan, Usage)
+# The inventory reads these two from Nomad. Every other probe of the metric table is a signal.
+INVENTORY_PROBES = ("statedb", "evals")
+SIGNALS = tuple(probe for probe in metrics.PROBES if probe not in INVENTORY_PROBES)
 TICK_SECONDS = 1
 # Without scrapes the kernel's tables still have to be emptied of what has ended.
 UNSCRAPED_SECONDS = 65
@@ -46,7 +47,8 @@ TRIM_SECONDS = 60
 class ProbeStatus(NamedTuple):
     name: str
     hook: str
-    error: str | None = None
+    error: UserError | None
+    unmeasured: Mapping[Metric, str]
 
 
 class Collector:
@@ -58,8 +60,9 @@ class Collector:
         self._lock = threading.Lock()
         self.ledger = Ledger()
         self.registry = Registry(self.ledger)
-        self.probes: list[ProbeStatus] = []
-        self._signals: list[CountingProbe] = []
+        self._supervisor = Supervisor()
+        self._enabled = [name for name in SIGNALS if name in settings.collectors]
+        self.signals: dict[str, Signal] = {}
         self._dropped: dict[str, int] = {}
         self._last_reading = self._last_sweep = self._last_trim = self.last_tick = time.monotonic()
         with contextlib.ExitStack() as cleanup:
@@ -74,8 +77,8 @@ class Collector:
             cleanup.callback(self._inventory.close)
             self.loader = cleanup.enter_context(contextlib.closing(Loader(settings.hooks)))
             self._owners = cleanup.enter_context(contextlib.closing(Owners(self.loader, self.registry)))
-            self._load_probes(settings)
-            self.ledger.replace(BUILD_INFO, {(__version__, sys.version.split()[0]): 1})
+            self._load_signals(Context(self.loader, self.registry, self._owners, settings), cleanup)
+            self.ledger.replace(metrics.BUILD_INFO, {(__version__, sys.version.split()[0]): 1})
             self._read()
             self._cleanup = cleanup.pop_all()
         allocator.trim()
@@ -83,6 +86,16 @@ class Collector:
     def close(self) -> None:
         with self._lock:
             self._cleanup.close()
+
+    @property
+    def probes(self) -> list[ProbeStatus]:
+        """The signals that are switched on."""
+        return [
+            ProbeStatus(name, signal.hook, self._supervisor.failure(name), signal.unmeasured())
+            if (signal := self.signals.get(name))
+            else ProbeStatus(name, "none", self._supervisor.failure(name), {})
+            for name in self._enabled
+        ]
 
     def agent_pids(self) -> list[int]:
         with self._lock:
@@ -114,46 +127,49 @@ class Collector:
             if ready:
                 self._inventory.expect_allocation()
             with self._lock:
-                self._owners.name_births()
+                self._name_processes()
                 if (now := time.monotonic()) >= self.last_tick + TICK_SECONDS:
                     self.last_tick = now
                     self._tick(now)
                     on_tick()
 
-    def _load_probes(self, settings: Settings) -> None:
-        errors: dict[str, str] = {}
-        kinds = [kind for kind in KERNEL_PROBES if kind.name in settings.collectors]
-        loaded = []
+    def _load_signals(self, context: Context, cleanup: contextlib.ExitStack) -> None:
+        def load(name: str) -> None:
+            self.signals[name] = signal_named(name)(context)
+            cleanup.callback(self.signals[name].close)
+
         # The kernel verifies the probes while Python reads /proc.
         with ThreadPoolExecutor(1) as pool:
             adoption = pool.submit(self._owners.adopt_older_processes)
-            for kind in kinds:
-                try:
-                    loaded.append(kind(self.loader, self.registry, self._owners, settings))
-                except UserError as error:
-                    errors[kind.name] = str(error)
+            for name in self._enabled:
+                self._supervisor.run(name, "load", partial(load, name))
         adoption.result()
-        for signal in loaded:
-            try:
-                signal.attach()
-                self._signals.append(signal)
-            except UserError as error:
-                errors[signal.name] = str(error)
-        hooks = {signal.name: signal.hook for signal in self._signals}
-        self.probes = [
-            ProbeStatus(kind.name, hooks.get(kind.name, "none"), errors.get(kind.name)) for kind in kinds
-        ]
-        probe = self._owners.probe
-        usage = next((signal for signal in self._signals if isinstance(signal, Usage)), None)
-        walk = usage.walk if usage else probe.iterator("take_census")
+        for name, signal in list(self.signals.items()):
+            if not self._supervisor.run(name, "attach", signal.attach):
+                del self.signals[name]
+        self._supervisor.take_times()
+        probe, usage = self._owners.probe, self.signals.get(Usage.name)
+        walk = usage.walk if isinstance(usage, Usage) else probe.iterator("take_census")
+        self._walker = usage.name if usage else "owners"
         self._census = Census(probe.map("census"), walk, self.registry, memory=usage is not None)
 
+    def _name_processes(self) -> None:
+        self._supervisor.run("owners", "name new processes", self._owners.name_births)
+
+    def _follow_nomad(self) -> None:
+        def update() -> None:
+            self._inventory.update(self._owners.agent_pids(), self._owners.core_hertz)
+
+        self._supervisor.run("inventory", "follow Nomad", update)
+
     def _tick(self, now: float) -> None:
-        self._owners.correct()
+        self._supervisor.run("owners", "correct owners", self._owners.correct)
+        for name, signal in self.signals.items():
+            self._supervisor.run(name, "keep up", signal.tick)
         if now - self._last_reading >= UNSCRAPED_SECONDS:
             self._read()
         else:
-            self._inventory.update(self._owners.agent_pids(), self._owners.core_hertz)
+            self._follow_nomad()
         if now - self._last_trim >= TRIM_SECONDS:
             self._last_trim = now
             self.ledger.compact()
@@ -163,37 +179,55 @@ class Collector:
 
     def _read(self) -> None:
         self._last_reading = now = time.monotonic()
-        self._owners.name_births()
-        self._inventory.update(self._owners.agent_pids(), self._owners.core_hertz)
-        self._census.take()
-        self._owners.review(self._census.oldest_pids)
-        for signal in self._signals:
-            signal.read()
-        self._census.publish(self._inventory.ended_for)
-        self._publish_health()
+        run, census = self._supervisor.run, self._census
+        self._name_processes()
+        self._follow_nomad()
+        run(self._walker, "walk the processes", census.take)
+        run("owners", "review owners", partial(self._owners.review, census.oldest_pids))
+        for name, signal in self.signals.items():
+            run(name, "read", signal.read)
+        run("owners", "list the processes", partial(census.publish, self._inventory.ended_for))
         if now - self._last_sweep >= SWEEP_SECONDS:
             self._last_sweep = now
             self._sweep()
+        self._publish_health()
 
     def _sweep(self) -> None:
         """Only right after a reading, so that the rows that go hold nothing new."""
-        in_use = [owner_id for signal in self._signals for owner_id in signal.ids_in_use()]
-        if retired := self.registry.retire(in_use + self._owners.ids_in_use(self._census.oldest_pids)):
+        in_use = self._owners.ids_in_use(self._census.oldest_pids)
+
+        def note_ids(signal: Signal) -> None:
+            in_use.extend(signal.ids_in_use())
+
+        for name, signal in self.signals.items():
+            self._supervisor.run(name, "list its owners", partial(note_ids, signal))
+        if retired := self.registry.retire(in_use):
             self._owners.forget(retired)
-            for signal in self._signals:
-                signal.forget(retired)
+            for name, signal in self.signals.items():
+                self._supervisor.run(name, "forget owners", partial(signal.forget, retired))
         self._owners.starts.expire()
         self.ledger.expire()
 
     def _publish_health(self) -> None:
-        up = {(probe.name, probe.hook): not probe.error for probe in self.probes} | self._inventory.probes()
-        self.ledger.replace(PROBE_UP, {labels: int(works) for labels, works in up.items()})
-        tallies = memoryview(self._owners.probe.map("tallies").dump()[1]).cast("Q")
-        dropped = dict(zip(ids.TALLIES, tallies, strict=False))
-        dropped["hook_runs"] = sum(probe.missed_runs() for probe in self.loader.objects)
-        for table, total in dropped.items():
+        ledger, supervisor, probes = self.ledger, self._supervisor, self.probes
+        supervisor.run("owners", "count what was lost", self._count_losses)
+        up = {(probe.name, probe.hook): not probe.error for probe in probes}
+        up["owners", "tracepoint"] = not supervisor.failure("owners")
+        for labels, works in self._inventory.probes().items():
+            up[labels] = works and not supervisor.failure("inventory")
+        ledger.replace(metrics.PROBE_UP, {labels: int(works) for labels, works in up.items()})
+        ledger.replace(
+            metrics.PROBE_READ_SECONDS, {(name,): taken for name, taken in supervisor.take_times().items()}
+        )
+        unmeasured = {metric: why for probe in probes for metric, why in probe.unmeasured.items()}
+        ledger.replace(metrics.UNMEASURED_INFO, {(metric.name, why): 1 for metric, why in unmeasured.items()})
+        down = {probe.name for probe in probes if probe.error}
+        ledger.withheld = {metric for metric in metrics.TABLE if metric.probe in down} | unmeasured.keys()
+
+    def _count_losses(self) -> None:
+        for table, total in self.loader.losses().items():
             self.ledger.drop(table, total - self._dropped.get(table, 0))
-        self._dropped = dropped
+            self._dropped[table] = total
 
 
 @contextlib.contextmanager

@@ -2,4 +2,9 @@
 
 
 class UserError(Exception):
-    """One line that names the cause and the remedy. The command prints it and exits with status 2."""
+    """A command prints it on one line and exits with status 2. `check` shows the two parts apart."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}; {remedy}" if remedy else cause)
+        self.cause = cause
+        self.remedy = remedy

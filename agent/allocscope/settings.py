@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from allocscope.errors import UserError
+from allocscope.model.metrics import PROBES
 
-COLLECTORS = ("consul", "fsync", "procscan", "usage", "statedb", "evals")
 MAX_CONSUL_PORTS = 16
 
 
@@ -20,7 +20,7 @@ class Settings(NamedTuple):
     core_mhz: float | None = None
     hooks: Literal["fentry", "tracepoint"] | None = None
     log_level: str = "info"
-    collectors: frozenset[str] = frozenset(COLLECTORS)
+    collectors: frozenset[str] = frozenset(PROBES)
 
 
 def _port(text: str) -> int:
@@ -94,7 +94,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             f"--{flag.name}", dest=flag.field, action="append", metavar=flag.metavar, help=text
         )
-    for name in COLLECTORS:
+    for name in PROBES:
         parser.add_argument(
             f"--no-collector.{name}",
             dest=f"no_{name}",
@@ -115,7 +115,7 @@ def _values(flag: _Flag, given: list[str] | None, environ: Mapping[str, str]) ->
         try:
             values.append(flag.parse(text.strip()))
         except ValueError as expected:
-            raise UserError(f"{source} is {text!r}; give {expected}") from None
+            raise UserError(f"{source} is {text!r}", f"give {expected}") from None
     return values
 
 
@@ -127,13 +127,13 @@ def from_arguments(args: argparse.Namespace, environ: Mapping[str, str] = os.env
             fields[flag.field] = tuple(dict.fromkeys(values)) if flag.repeatable else values[-1]
     fields["collectors"] = frozenset(
         name
-        for name in COLLECTORS
+        for name in PROBES
         if not getattr(args, f"no_{name}", False)
         and not any(_values(_Flag(f"no-collector.{name}", "", "", _SWITCH, ""), None, environ))
     )
     settings = Settings(**fields)
     if len(settings.consul_ports) > MAX_CONSUL_PORTS:
         raise UserError(
-            f"{len(settings.consul_ports)} Consul ports were given; give at most {MAX_CONSUL_PORTS}"
+            f"{len(settings.consul_ports)} Consul ports were given", f"give at most {MAX_CONSUL_PORTS}"
         )
     return settings

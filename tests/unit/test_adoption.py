@@ -7,10 +7,10 @@ import pytest
 
 from allocscope.attribution import ids
 from allocscope.attribution.adoption import Adoption
-from allocscope.attribution.births import Process
 from allocscope.attribution.claims import Claims
 from allocscope.attribution.ledger import Ledger
 from allocscope.attribution.registry import Registry
+from allocscope.kernel.layouts.owners import Process
 from allocscope.model.owner import Owner
 from allocscope.nomad.processes import ProcFs
 

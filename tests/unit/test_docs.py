@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from allocscope import settings
-from allocscope.attribution.ids import TALLIES
 from allocscope.model.metrics import TABLE
 
 ROOT = Path(__file__).parents[2]
@@ -16,7 +15,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def test_every_metric_and_table_is_described():
     quoted = re.findall(r"`(\w+)`", (ROOT / "docs/metrics.md").read_text())
-    assert {*(metric.name for metric in TABLE), *TALLIES} - set(quoted) == set()
+    probes = "".join(path.read_text() for path in ROOT.glob("bpf/*"))
+    tables = set(re.findall(r"COUNTER\(lost_(\w+)", probes)) - {"rows"}
+    assert {*(metric.name for metric in TABLE), *tables} - set(quoted) == set()
 
 
 def test_every_flag_of_the_agent_is_described():

@@ -12,7 +12,7 @@ from allocscope.findings.consul import Crowding
 from allocscope.findings.verdict import judge
 from allocscope.model import metrics
 from allocscope.model.owner import Owner
-from allocscope.model.window import Restarted, Window
+from allocscope.model.window import Window
 from tests.lab.synthetic import AGENT, AGENT_PID, CORE_MHZ, BusyHost, Host
 
 SERVICES = "/v1/agent/services"
@@ -328,11 +328,6 @@ def test_without_the_speed_of_a_core_reservations_are_unknown(host):
     with host.window() as window:
         pass
     assert verdict_of(window).unknown.keys() == {"cpu-over-reservation", "cpu-under-reservation"}
-
-
-def test_a_restarted_agent_gives_no_rates(host):
-    with pytest.raises(Restarted), host.window():
-        host.started_at += 30
 
 
 def test_the_worst_comes_first_and_the_text_fits(monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from allocscope.attribution import births
+from allocscope.kernel.layouts.owners import decode_birth
 from allocscope.nomad import consul_checks, docker, paths
 
 allocs = st.uuids().map(str)
@@ -93,5 +93,5 @@ def test_anything_else_names_nothing(content):
 
 @given(st.binary(min_size=40))
 def test_any_birth_decodes_to_text_that_can_be_served(record):
-    birth = births.decode_birth(record)
+    birth = decode_birth(record)
     assert b"\0" not in "".join([birth.command, *birth.words]).encode()

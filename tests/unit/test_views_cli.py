@@ -87,9 +87,8 @@ def test_an_agent_that_restarts_mid_run():
         return host.scrape()
 
     with serving(scrape) as url:
-        result = run("diagnose", "--agent", url)
-    assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr == "allocscope: the agent restarted while it was being read; run the command again\n"
+        result = run("diagnose", "--seconds", "5", "--agent", url)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_a_named_agent_that_is_down_is_an_error_even_for_root(closed_port):

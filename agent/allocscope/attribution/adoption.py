@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection
 
 from allocscope.attribution import ids
-from allocscope.attribution.births import Process
 from allocscope.attribution.claims import LOGGERS, Claims, claimed_role
 from allocscope.attribution.registry import Registry
+from allocscope.kernel.layouts.owners import Process
 from allocscope.model.owner import Owner, Role
 from allocscope.nomad import paths
 

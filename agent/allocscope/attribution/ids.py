@@ -11,12 +11,6 @@ KERNEL_THREADS = 1 << ROLE_BITS
 OTHER_HOST_PROCESSES = 2 << ROLE_BITS
 FIRST_PYTHON_SERIAL = 1 << 28
 
-# The `table` label of dropped_total for each of the kernel's tallies.
-TALLIES = (
-    *("identities", "births", "host_names", "containers", "census"),
-    *("consul", "sockets", "services", "fsync", "procscan", "usage"),
-)
-
 
 def role_of(owner_id: int) -> Role:
     return ROLES[owner_id & ROLE_MASK]

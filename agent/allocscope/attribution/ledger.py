@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from allocscope.model.labels import label_text
@@ -128,6 +128,8 @@ class Ledger:
         self.owned: dict[Metric, Sums] = {}
         self.plain: dict[Metric, Series] = {}
         self.histograms: dict[Metric, dict[bytes, Histogram]] = {}
+        # Metrics that are not being measured. Their last values would pass for present ones.
+        self.withheld: Collection[Metric] = ()
         self._accounts: dict[Owner, Account] = {}
         self._unnamed: dict[str, Account] = {}
         self._accounts_of: dict[str, list[Account]] = {}
@@ -147,12 +149,20 @@ class Ledger:
             self.cell(self.account(owner), metric, *labels).add(amount)
 
     def gauge(self, metric: Metric, values: Mapping[Owner, int]) -> None:
-        """Set an owned gauge for all owners at once. One that is left out falls to zero."""
+        """Set an owned gauge for all owners at once. A zero is served; an owner that is left out is not."""
         before = self._gauges.get(metric, {})
-        if values != before:
-            for owner in before.keys() | values.keys():
-                self.charge(metric, owner, values.get(owner, 0) - before.get(owner, 0))
-            self._gauges[metric] = dict(values)
+        if values == before:
+            return
+        for owner, value in values.items() - before.items():
+            cell = self.cell(self.account(owner), metric)
+            if not cell.owner_key and owner not in before:
+                self._link_owner(cell, owner)
+            cell.add(value - before.get(owner, 0))
+        for owner in before.keys() - values.keys():
+            cell = self.cell(self.account(owner), metric)
+            cell.add(-before[owner])
+            self._unlink_owner(cell)
+        self._gauges[metric] = dict(values)
 
     def count(self, metric: Metric, amount: int, *labels: str) -> None:
         """Add to a plain counter; zero makes the series appear. One about a job expires like a job's sums."""
@@ -241,7 +251,7 @@ class Ledger:
 
     def expire(self) -> None:
         now = self.clock()
-        gauged = {owner for values in self._gauges.values() for owner, value in values.items() if value}
+        gauged = {owner for values in self._gauges.values() for owner in values}
         for account in list(self._accounts.values()):
             if account.holders:
                 continue
@@ -300,6 +310,12 @@ class Ledger:
         cell.sums.owner[cell.owner_key] = 0
         self._owner_series += 1
 
+    def _unlink_owner(self, cell: Cell) -> None:
+        if cell.owner_key:
+            del cell.sums.owner[cell.owner_key]
+            cell.owner_key = None
+            self._owner_series -= 1
+
     def _link_job(self, cell: Cell, job: JobAccount) -> None:
         series = cell.sums.job
         key = self._shared(b"%b,%b" % (job.labels, cell.node_key))
@@ -318,9 +334,7 @@ class Ledger:
         del self._accounts[owner]
         for cell in account.cells:
             del cell.sums.cells[cell.key]
-            if cell.owner_key:
-                del cell.sums.owner[cell.owner_key]
-                self._owner_series -= 1
+            self._unlink_owner(cell)
         if owner.alloc_id:
             # With no job known at all, names are switched off or probe_up tells of their loss.
             if self._jobs and not account.job and any(cell.unplaced for cell in account.cells):

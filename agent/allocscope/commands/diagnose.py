@@ -58,7 +58,7 @@ def main(args: argparse.Namespace) -> int:
 def _watch(agent: source.Source, seconds: float, crowding: Crowding) -> Window:
     window = Window(agent.first)
     crowding.observe(agent.first)
-    start, steps = agent.first.time, math.ceil(seconds / SAMPLE_SECONDS)
+    start, steps = agent.first.steady_time, math.ceil(seconds / SAMPLE_SECONDS)
     for step in range(1, steps + 1):
         while (wait := start + seconds * step / steps - time.monotonic()) > 0:
             left = math.ceil(start + seconds - time.monotonic())

@@ -11,7 +11,7 @@ from allocscope.findings.finding import Culprit, Finding
 from allocscope.findings.verdict import Verdict
 from allocscope.model.text import printable
 from allocscope.model.units import count, duration
-from allocscope.model.window import Allocation, Window
+from allocscope.model.window import AllocationNames, Window
 
 FIRST_CULPRITS = 5
 # Longer lines of prose are hard to read.
@@ -105,4 +105,4 @@ def _table(title: str, culprits: list[Culprit], width: int, limit: int | None) -
 
 
 def _job(culprit: Culprit) -> str:
-    return Allocation(culprit.namespace, culprit.nomad_job).job_name
+    return AllocationNames(culprit.namespace, culprit.nomad_job).job_name

@@ -12,7 +12,7 @@ __all__ = ["add_arguments", "main"]
 
 def main(args: argparse.Namespace) -> int:
     if not (find_spec("numpy") and find_spec("xlsxwriter")):
-        raise UserError("the report needs NumPy and XlsxWriter; run pip install '.[report]' in a checkout")
+        raise UserError("the report needs NumPy and XlsxWriter", "run pip install '.[report]' in a checkout")
     # NumPy would start a spinning thread for each core, for linear algebra that is never used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from allocscope.report.run import run

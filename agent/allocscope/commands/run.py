@@ -81,8 +81,6 @@ def _report(collector: "Collector", url: str) -> None:
     failed = [probe for probe in collector.probes if probe.error]
     if failed and not working:
         raise UserError(f"no probe can run: {failed[0].error}")
-    for probe in failed:
-        log.warning("the %s probe is down: %s", probe.name, probe.error)
     log.info("allocscope %s serves %s with the probes %s", __version__, url, ", ".join(working) or "none")
     if not collector.agent_pids():
         log.info("no Nomad agent is running; it will be picked up when it starts")

@@ -72,7 +72,7 @@ class Agent:
                 raise ValueError
         except ValueError:
             # The text is not repeated, because it can hold a password.
-            raise UserError(f"--agent is not an HTTP address; write it like {DEFAULT_URL}") from None
+            raise UserError("--agent is not an HTTP address", f"write it like {DEFAULT_URL}") from None
         self.host = url.hostname
         self.address = printable(f"{url.scheme}://{url.netloc.rpartition('@')[2]}")
         self._path = url.path.rstrip("/").removesuffix("/metrics") + "/metrics"
@@ -88,7 +88,7 @@ class Agent:
             return self._get()
         except ConnectionRefusedError:
             raise NotListening(
-                f"no agent listens at {self.address}; start 'allocscope run' there, or correct --agent"
+                f"no agent listens at {self.address}", "start 'allocscope run' there, or correct --agent"
             ) from None
         except ssl.SSLCertVerificationError as error:
             problem = f"has a certificate that is not trusted ({error.verify_message}); see --agent.ca-file"
@@ -115,15 +115,17 @@ class Agent:
             response = connection.getresponse()
             if response.status == 401:
                 raise UserError(
-                    f"the agent at {self.address} refused the login;"
-                    " put the user in --agent (https://USER@HOST:PORT) and give --agent.password-file"
+                    f"the agent at {self.address} refused the login",
+                    "put the user in --agent (https://USER@HOST:PORT) and give --agent.password-file",
                 )
             if response.status != 200:
-                raise UserError(f"{self.address} answered HTTP {response.status}, not metrics; check --agent")
+                raise UserError(
+                    f"{self.address} answered HTTP {response.status}, not metrics", "check --agent"
+                )
             zipped = response.getheader("Content-Encoding") == "gzip"
             body = (gzip.GzipFile(fileobj=response) if zipped else response).read(MAX_SCRAPE_BYTES + 1)
             if len(body) > MAX_SCRAPE_BYTES:
-                raise UserError(f"{self.address} sent over {MAX_SCRAPE_BYTES >> 20} MiB; check --agent")
+                raise UserError(f"{self.address} sent over {MAX_SCRAPE_BYTES >> 20} MiB", "check --agent")
             if response.length:
                 raise http.client.IncompleteRead(b"")
             return body
@@ -141,10 +143,10 @@ class Source:
     def sample(self, at: float = 0) -> Sample:
         """Wait until the monotonic clock shows `at`, then scrape."""
         time.sleep(max(0, at - time.monotonic()))
-        started = time.monotonic()
-        sample = parse(self._scrape(), started)
+        started = time.time(), time.monotonic()
+        sample = parse(self._scrape(), *started)
         if PREFIX + BUILD_INFO.name not in sample.series:
-            raise UserError(f"{self.name} is not an allocscope agent; check --agent")
+            raise UserError(f"{self.name} is not an allocscope agent", "check --agent")
         return sample
 
 
@@ -161,8 +163,8 @@ def connect(args: argparse.Namespace) -> Iterator[Source]:
                 raise
             if os.geteuid():
                 raise UserError(
-                    f"no agent listens at {DEFAULT_URL}; start it, name another with --agent,"
-                    " or use sudo to load the probes for this run"
+                    f"no agent listens at {DEFAULT_URL}",
+                    "start it, name another with --agent, or use sudo to load the probes for this run",
                 ) from None
             from allocscope.collector import temporary
 

@@ -44,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
 
             top_screen.show(agent, choice, args.seconds)
             return 0
-        window = Window(agent.first).extend(agent.sample(at=agent.first.time + args.seconds))
+        window = Window(agent.first).extend(agent.sample(at=agent.first.steady_time + args.seconds))
 
     rows = top_table.select(top_rows.rows(window, choice.grouping), choice)
     if args.json:

@@ -8,7 +8,7 @@ from allocscope.commands.layout import owner_name
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
 from allocscope.model.owner import Owner
-from allocscope.model.window import Allocation, Window
+from allocscope.model.window import AllocationNames, Window
 
 GROUPINGS = ("owner", "alloc", "job", "role")
 
@@ -41,7 +41,7 @@ class Key(NamedTuple):
     alloc_id: str = ""
     task: str = ""
     process: str = ""
-    job: Allocation = Allocation()
+    job: AllocationNames = AllocationNames()
 
 
 @dataclass(slots=True)
@@ -135,7 +135,7 @@ def _grouper(window: Window, grouping: str) -> Callable[[Owner], Key]:
         if grouping == "role" or not owner.alloc_id:
             return Key(owner.role)
         if grouping == "job" and job.nomad_job:
-            return Key(job=Allocation(job.namespace, job.nomad_job))
+            return Key(job=AllocationNames(job.namespace, job.nomad_job))
         return Key(alloc_id=owner.alloc_id, job=job)
 
     return key_of

@@ -15,7 +15,7 @@ from allocscope.commands.source import Source
 from allocscope.commands.top_rows import GROUPINGS, Row
 from allocscope.commands.top_table import SORTS, Choice, Table
 from allocscope.errors import UserError
-from allocscope.model.window import Restarted, Window
+from allocscope.model.window import Window
 
 _KEY_POLL_MILLISECONDS = 100
 _REFRESH_SECONDS = 2
@@ -84,14 +84,13 @@ class Screen:
             self.draw(terminal)
 
     def update(self, update: Window | Exception) -> None:
-        if isinstance(update, Restarted):
-            self.problem = "The agent has restarted; counting again."
-        elif isinstance(update, UserError):
+        if isinstance(update, UserError):
             self.problem = f"Not current: {update}"
         elif isinstance(update, Exception):
             raise update
         elif not self.paused:
-            self.window, self.problem = update, ""
+            self.window = update
+            self.problem = "The agent has restarted; counting from then." if update.restarts else ""
             self._regroup()
 
     def press(self, key: str | int) -> bool:
@@ -202,7 +201,7 @@ def show(agent: Source, choice: Choice, seconds: float) -> None:
         # The window slides, so the table moves at each refresh while a 5 s poller stays in it.
         steps = min(math.ceil(seconds / _REFRESH_SECONDS), _MAX_STEPS)
         recent = deque([agent.first], maxlen=steps + 1)
-        due = agent.first.time
+        due = agent.first.steady_time
         while True:
             due = max(due + seconds / steps, time.monotonic())
             time.sleep(max(0, due - time.monotonic()))
@@ -210,9 +209,6 @@ def show(agent: Source, choice: Choice, seconds: float) -> None:
                 with sampling:
                     recent.append(agent.sample())
                 updates.put(Window(recent[0]).extend(recent[-1]))
-            except Restarted as error:
-                recent = deque([recent[-1]], maxlen=steps + 1)
-                updates.put(error)
             except Exception as error:
                 updates.put(error)
 
@@ -223,7 +219,7 @@ def show(agent: Source, choice: Choice, seconds: float) -> None:
         curses.wrapper(Screen(choice).run, updates)
     except curses.error as error:
         raise UserError(
-            f"this terminal cannot show a live table ({error}); set TERM, or use --once"
+            f"this terminal cannot show a live table ({error})", "set TERM, or use --once"
         ) from None
     finally:
         sampling.acquire(timeout=1)

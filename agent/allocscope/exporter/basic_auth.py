@@ -20,7 +20,7 @@ class Users:
         for name, hashed in hashes.items():
             if not _HASH.fullmatch(hashed):
                 raise UserError(
-                    f"the password of {name!r} is not a bcrypt hash; make one with htpasswd -nBC 10 USER"
+                    f"the password of {name!r} is not a bcrypt hash", "make one with htpasswd -nBC 10 USER"
                 )
         self._hashes = {name.encode(): hashed.encode() for name, hashed in hashes.items()}
         # Passwords that matched a hash. These skip bcrypt, so wrong guesses cannot delay a known scraper.

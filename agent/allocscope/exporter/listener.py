@@ -25,7 +25,7 @@ def listen(address: str) -> socket.socket:
     match = _ADDRESS.fullmatch(address)
     if match is None or int(match[3]) > 65535:
         raise UserError(
-            f"--web.listen-address {address!r} is malformed; write 127.0.0.1:14646, [::1]:14646 or :14646"
+            f"--web.listen-address {address!r} is malformed", "write 127.0.0.1:14646, [::1]:14646 or :14646"
         )
     host, port = match[1] or match[2], int(match[3])
     try:
@@ -34,7 +34,7 @@ def listen(address: str) -> socket.socket:
         cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
         remedy = _REMEDIES.get(error.errno or 0, "give --web.listen-address an address of this host")
         kind = AddressInUse if error.errno == errno.EADDRINUSE else UserError
-        raise kind(f"cannot listen on {address!r}: {cause}; {remedy}") from None
+        raise kind(f"cannot listen on {address!r}: {cause}", remedy) from None
     listener.setblocking(False)
     # Accepted sockets inherit these. The kernel keeps a connection to itself until the client speaks, and
     # buffers little for one that does not read: those buffers count against our memory limit.

@@ -24,7 +24,7 @@ def _family(metric: Metric, series: Series, level: Level = "alloc") -> Iterator[
     yield _header(name, metric.kind, metric.help + _SUMMED[level])
     line = name.encode() + (b"%b" if b"" in series else b"{%b}")
     # One format operation for the whole family keeps the loop over its series in C.
-    if "_seconds" in name:
+    if metric.unit == "seconds":
         line += b" %.9f\n"
         pairs = zip(series, map((1e-9).__mul__, series.values()), strict=True)
         yield line * len(series) % tuple(chain.from_iterable(pairs))
@@ -46,6 +46,8 @@ def _histograms(metric: Metric, histograms: dict[bytes, Histogram]) -> Iterator[
 def render_ledger(ledger: Ledger, level: Level) -> Iterator[bytes]:
     levels = LEVELS[: LEVELS.index(level) + 1]
     for metric in TABLE:
+        if metric in ledger.withheld:
+            continue
         if sums := ledger.owned.get(metric):
             for each, series in zip(levels, (sums.node, sums.job, sums.owner), strict=False):
                 yield from _family(metric, series, each)

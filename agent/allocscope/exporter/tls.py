@@ -42,20 +42,20 @@ class Tls:
         self.requires_certificate = self._verify_mode == ssl.CERT_REQUIRED
         self.allowed_sans = section.client_allowed_sans
         if not self._cert or not self._key:
-            raise UserError("TLS lacks a certificate or a key; set both cert_file and key_file")
+            raise UserError("TLS lacks a certificate or a key", "set both cert_file and key_file")
         if bool(self._client_ca) != (self._verify_mode != ssl.CERT_NONE):
             raise UserError(
-                "client certificates are half set up; "
-                "set both client_ca_file and client_auth_type: RequireAndVerifyClientCert"
+                "client certificates are half set up",
+                "set both client_ca_file and client_auth_type: RequireAndVerifyClientCert",
             )
         if self.allowed_sans is not None and not self.requires_certificate:
             raise UserError(
-                "client_allowed_sans has no effect; set client_auth_type: RequireAndVerifyClientCert"
+                "client_allowed_sans has no effect", "set client_auth_type: RequireAndVerifyClientCert"
             )
         if section.min_version > section.max_version:
-            raise UserError("min_version is above max_version; correct one")
+            raise UserError("min_version is above max_version", "correct one")
         if unknown := set(section.cipher_suites) - _CIPHERS.keys() - _TLS13_CIPHERS:
-            raise UserError(f"unsupported cipher suite {min(unknown)!r}; remove it")
+            raise UserError(f"unsupported cipher suite {min(unknown)!r}", "remove it")
         self._context = self._new_context()
 
     def wrap(self, plain: socket.socket) -> ssl.SSLSocket:
@@ -92,19 +92,19 @@ class Tls:
             _load(self._cert + b"\n" + self._key, lambda path: context.load_cert_chain(path, password=b""))
         except ssl.SSLError:
             raise UserError(
-                "the certificate and key do not load; give a matching pair in PEM, without a passphrase"
+                "the certificate and key do not load", "give a matching pair in PEM, without a passphrase"
             ) from None
         try:
             if self._client_ca:
                 _load(self._client_ca, context.load_verify_locations)
         except ssl.SSLError:
-            raise UserError("the client authority does not load; give its certificate in PEM") from None
+            raise UserError("the client authority does not load", "give its certificate in PEM") from None
         return context
 
 
 def _pem(key: str, inline: str, file: str, read: Callable[[str], bytes]) -> bytes:
     if inline and file:
-        raise UserError(f"both {key} and {key}_file are set; remove one")
+        raise UserError(f"both {key} and {key}_file are set", "remove one")
     return (read(file) if file else inline.encode()).removeprefix(b"\xef\xbb\xbf")
 
 

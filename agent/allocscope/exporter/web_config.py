@@ -49,7 +49,7 @@ class WebConfigFile:
                 config = self._load(self._config.users)
                 # A file caught half written is valid YAML too, and must not open the port to everyone.
                 if lost := self._config.protections() - config.protections():
-                    raise UserError(f"it turns off {' and '.join(sorted(lost))}; restart if that is meant")
+                    raise UserError(f"it turns off {' and '.join(sorted(lost))}", "restart if that is meant")
             except UserError as error:
                 log.error("keeping the previous web configuration: %s: %s", self._path, error)
             else:
@@ -75,16 +75,16 @@ class WebConfigFile:
 
     def _read(self, name: str) -> bytes:
         if not name.isprintable():
-            raise UserError("a file name has several lines; PEM text goes under cert, key or client_ca")
+            raise UserError("a file name has several lines", "PEM text goes under cert, key or client_ca")
         path = self._path.parent / name
         self._stamps[path] = _stamp(path)
         try:
             with path.open("rb") as file:
                 content = file.read(MAX_FILE_BYTES + 1)
         except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}; check the path and its mode") from None
+            raise UserError(f"cannot read {path}: {error.strerror}", "check the path and its mode") from None
         if len(content) > MAX_FILE_BYTES:
-            raise UserError(f"{path} is over 1 MiB; check the path")
+            raise UserError(f"{path} is over 1 MiB", "check the path")
         return content
 
 

@@ -60,7 +60,7 @@ class _Loader(yaml.BaseLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
         if len(mapping) != len(node.value):
-            raise UserError(f"the section at line {node.start_mark.line + 1} has a key twice; remove one")
+            raise UserError(f"the section at line {node.start_mark.line + 1} has a key twice", "remove one")
         # A key with nothing after it is as good as absent, except for a user, who must not vanish.
         return {key: value for key, value in mapping.items() if value != "" or key not in _OPTIONAL_KEYS}
 
@@ -76,8 +76,10 @@ def parse(content: bytes) -> Document:
     except (yaml.YAMLError, RecursionError) as error:
         # The library's message quotes the line, which may hold a secret.
         mark = getattr(error, "problem_mark", None)
-        raise UserError(f"not valid YAML{f' at line {mark.line + 1}' if mark else ''}; correct it") from None
+        raise UserError(
+            f"not valid YAML{f' at line {mark.line + 1}' if mark else ''}", "correct it"
+        ) from None
     except msgspec.ValidationError as error:
         cause = printable(str(error)).replace("Object contains unknown field", "unsupported key")
         cause = cause.replace("Invalid enum value", "unsupported value").replace(" - at `$.", " in `")
-        raise UserError(f"{cause}; docs/install.md lists what is supported") from None
+        raise UserError(f"{cause}", "docs/install.md lists what is supported") from None

@@ -8,7 +8,7 @@ from allocscope.findings.finding import Advice, Culprit, Finding, ranked
 from allocscope.model import metrics
 from allocscope.model.owner import Owner
 from allocscope.model.units import count, megahertz, number, size
-from allocscope.model.window import Allocation, Window, values
+from allocscope.model.window import AllocationNames, Window, values
 
 _OVERHEAD_ADVICE = {
     "agent": Advice(
@@ -156,7 +156,7 @@ def overhead(window: Window) -> Finding | None:
 
 def _large_by_group(window: Window, gaps: Mapping[Owner, float], limit: float) -> dict[Owner, float]:
     """The tasks of those task groups whose gaps add up to the limit."""
-    groups: defaultdict[Allocation | str, dict[Owner, float]] = defaultdict(dict)
+    groups: defaultdict[AllocationNames | str, dict[Owner, float]] = defaultdict(dict)
     for task, hertz in gaps.items():
         groups[window.allocations.get(task.alloc_id, task.alloc_id)][task] = hertz
     return {

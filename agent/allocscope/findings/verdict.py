@@ -9,7 +9,7 @@ from allocscope.findings.proc_scans import proc_scans
 from allocscope.findings.statedb import statedb_syncs
 from allocscope.model import metrics
 from allocscope.model.units import count, duration
-from allocscope.model.window import Allocation, Window, values
+from allocscope.model.window import AllocationNames, Window, values
 
 
 class Verdict(NamedTuple):
@@ -65,7 +65,7 @@ def _notes(window: Window) -> list[str]:
         notes.append(_earlier(count(kills, "OOM kill"), names))
     evals = values(window.first, metrics.NODE_UPDATE_EVALS).where(allocs="terminal")
     if evals.total():
-        jobs = [Allocation(labels["namespace"], labels["nomad_job"]).job_name for labels, _ in evals]
+        jobs = [AllocationNames(labels["namespace"], labels["nomad_job"]).job_name for labels, _ in evals]
         notes.append(_earlier(f"{count(evals.total(), 'evaluation')} for ended allocations", jobs))
     return notes
 

@@ -48,7 +48,7 @@ class Inventory:
         # Malformed settings are refused now, and not in a thread.
         Client(settings)
         if core_mhz is not None and not 0 < core_mhz < 1e6:
-            raise UserError(f"--node.core-mhz is {core_mhz:g}; give one core's MHz, such as 2400")
+            raise UserError(f"--node.core-mhz is {core_mhz:g}", "give one core's MHz, such as 2400")
         self._ledger = ledger
         self._meta_labels = _meta_labels(meta_keys)
         self._flag_hertz = round(core_mhz * 1e6) if core_mhz else None
@@ -287,8 +287,10 @@ def _meta_labels(keys: Sequence[str]) -> tuple[str, ...]:
     for key in keys:
         label = "meta_" + re.sub(r"[^A-Za-z0-9_]", "_", key)
         if not key or not key.isprintable() or '"' in key or "\\" in key:
-            raise UserError(f"--job.meta {key!r} is not a meta key; give one such as team")
+            raise UserError(f"--job.meta {key!r} is not a meta key", "give one such as team")
         if label in labels:
-            raise UserError(f"--job.meta {labels[label]} and {key} would both be the label {label}; drop one")
+            raise UserError(
+                f"--job.meta {labels[label]} and {key} would both be the label {label}", "drop one"
+            )
         labels[label] = key
     return tuple(labels)

@@ -61,14 +61,14 @@ class Map:
             if result:
                 return b"".join(keys), b"".join(values)
 
-    def items(self, value_format: str) -> Iterator[tuple[bytes, tuple[Any, ...]]]:
+    def items(self, value: struct.Struct) -> Iterator[tuple[bytes, tuple[Any, ...]]]:
         keys, values = self.dump()
-        for (key,), value in zip(
+        for (key,), members in zip(
             struct.iter_unpack(f"{self.key_size}s", keys),
-            struct.iter_unpack(value_format, values),
+            value.iter_unpack(values),
             strict=True,
         ):
-            yield key, value
+            yield key, members
 
 
 class BpfObject:
@@ -80,7 +80,7 @@ class BpfObject:
         path = OBJECTS / ("casts" if casts else "plain") / f"{name}.bpf.o"
         if not path.exists():
             raise UserError(
-                f"this install has no {name} probe for {OBJECTS.name}; install allocscope's wheel"
+                f"this install has no {name} probe for {OBJECTS.name}", "install allocscope's wheel"
             )
         library = libbpf()
         self._handle = pointer(library.bpf_object__open_file(bytes(path), None), f"open the {name} probe")

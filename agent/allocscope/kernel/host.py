@@ -23,7 +23,9 @@ def require_capabilities(*names: str) -> None:
     if held >> _CAP_SYS_ADMIN & 1:
         held |= 1 << CAPABILITIES["CAP_BPF"] | 1 << CAPABILITIES["CAP_PERFMON"]
     if missing := [name for name in names if not held >> CAPABILITIES[name] & 1]:
-        raise UserError(f"no privilege: {', '.join(missing)} missing; run as root, or with the systemd unit")
+        raise UserError(
+            f"no privilege: {', '.join(missing)} missing", "run as root, or with the systemd unit"
+        )
 
 
 def require_privilege() -> None:
@@ -34,13 +36,15 @@ def require_privilege() -> None:
 def require_btf() -> None:
     if not os.access("/sys/kernel/btf/vmlinux", os.R_OK) or not os.stat("/sys/kernel/btf/vmlinux").st_size:
         raise UserError(
-            "this kernel has no BTF in /sys/kernel/btf; use one built with CONFIG_DEBUG_INFO_BTF=y"
+            "this kernel has no BTF in /sys/kernel/btf", "use one built with CONFIG_DEBUG_INFO_BTF=y"
         )
 
 
 def require_host_pids() -> None:
     if os.readlink("/proc/self/ns/pid") != _HOST_PID_NAMESPACE:
-        raise UserError("this PID namespace hides the host's processes; run on the host, or with --pid=host")
+        raise UserError(
+            "this PID namespace hides the host's processes", "run on the host, or with --pid=host"
+        )
 
 
 def require_all() -> None:
@@ -56,4 +60,4 @@ def cgroup2_root() -> Path:
         fields = line.split()
         if b" - cgroup2 " in line and fields[3] == b"/":
             return Path(os.fsdecode(fields[4]))
-    raise UserError("no cgroup2 file system is mounted; run: mount -t cgroup2 none /sys/fs/cgroup/unified")
+    raise UserError("no cgroup2 file system is mounted", "run: mount -t cgroup2 none /sys/fs/cgroup/unified")

@@ -55,7 +55,9 @@ class BpfError(UserError):
     """The kernel or libbpf refused a step."""
 
     def __init__(self, step: str, errno: int) -> None:
-        super().__init__(f"cannot {step}: {os.strerror(errno)}; 'allocscope run --log.level=debug' shows why")
+        super().__init__(
+            f"cannot {step}: {os.strerror(errno)}", "'allocscope run --log.level=debug' shows why"
+        )
         self.errno = errno
 
 
@@ -64,7 +66,7 @@ def libbpf() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL("libbpf.so.1", use_errno=True)
     except OSError as error:
-        raise UserError(f"cannot load libbpf ({error}); install the package libbpf1") from None
+        raise UserError(f"cannot load libbpf ({error})", "install the package libbpf1") from None
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments

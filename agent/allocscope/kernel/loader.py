@@ -3,7 +3,6 @@
 import errno
 import logging
 import re
-import struct
 from collections.abc import Callable
 from itertools import product
 from typing import Literal
@@ -11,12 +10,13 @@ from typing import Literal
 from allocscope.kernel import syscalls
 from allocscope.kernel.bpf import BpfObject, Map
 from allocscope.kernel.features import find_features
+from allocscope.kernel.layouts import U32, U64
 from allocscope.kernel.libbpf import BpfError
 
 log = logging.getLogger(__name__)
 
 Hook = Literal["fentry", "tracepoint"]
-_SHARED_MAPS = ("identities", "host_names", "tallies", "census", "on_enter", "on_exit")
+_LOST = "lost_"
 # How bpf/syscall.h names the programs of one handler.
 _HANDLER = re.compile(r"(?P<attachment>[ft])(?P<side>in|out)(?P<bits>32|64)?_(?P<call>\w+)")
 
@@ -69,10 +69,20 @@ class Loader:
             else:
                 self._dispatch_to(probe, handler)
 
+    def losses(self) -> dict[str, int]:
+        """What the probes could not count so far, by the `table` label of dropped_total."""
+        lost = {"hook_runs": sum(probe.missed_runs() for probe in self.objects)}
+        for probe in self.objects:
+            for name in probe.maps:
+                if name.startswith(_LOST):
+                    table = probe.name if name == "lost_rows" else name.removeprefix(_LOST)
+                    lost[table] = U64.unpack(probe.map(name).get(U32.pack(0)) or b"")[0]
+        return lost
+
     def unload(self, probe: BpfObject) -> None:
         for (table, slot), holder in list(self._slots.items()):
             if holder is probe:
-                self._shared[table].delete(struct.pack("I", slot))
+                self._shared[table].delete(U32.pack(slot))
                 del self._slots[table, slot]
         self.objects.remove(probe)
         if not self.objects:
@@ -94,9 +104,9 @@ class Loader:
             for map_name in probe.maps.keys() & self._shared.keys():
                 probe.reuse(self._shared[map_name])
             probe.load()
-            # The first probe makes the shared maps, and outlives the others.
+            # The first probe outlives the others, which share each map of its that they declare too.
             if len(self.objects) == 1:
-                self._shared = {name: probe.map(name) for name in _SHARED_MAPS if name in probe.maps}
+                self._shared = {name: probe.map(name) for name in probe.maps if "." not in name}
             if _handlers(probe):
                 self.hooks[name] = hook
             if hook_now:
@@ -141,7 +151,7 @@ class Loader:
         )
         self._dispatcher = self._dispatcher or self._load("dispatch", _as_it_is, "tracepoint", False, False)
         if not (
-            table.put(struct.pack("I", slot), struct.pack("I", probe.program_fd(handler[0])))
+            table.put(U32.pack(slot), U32.pack(probe.program_fd(handler[0])))
             and self._dispatcher.map(".data.routes").put(bytes(4), routes)
         ):
             raise BpfError(f"hook {handler['call']}", errno.EINVAL)

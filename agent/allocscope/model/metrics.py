@@ -5,9 +5,11 @@ from typing import Literal, NamedTuple
 PREFIX = "allocscope_"
 Level = Literal["node", "job", "alloc"]
 LEVELS: tuple[Level, ...] = ("node", "job", "alloc")
+Unit = Literal["", "seconds", "bytes", "hertz"]
 Kind = Literal["counter", "gauge", "histogram"]
 
 OWNER_LABELS = ("role", "alloc_id", "task", "process")
+TASK_LABELS = ("alloc_id", "task")
 # Upper bounds in nanoseconds. The kernel sorts durations into the same buckets.
 DURATION_BOUNDS = tuple(
     1000 * microseconds
@@ -26,22 +28,40 @@ class Metric(NamedTuple):
     kind: Kind
     help: str
     labels: tuple[str, ...] = ()
+    unit: Unit = ""
+    # The probe that measures it. Naming a new one here loads signals/<probe>.py, and gives it a flag.
+    probe: str = ""
     # Set where the metric is charged to owners, and so is also summed as job_<name> and node_<name>.
     owner_labels: tuple[str, ...] = ()
     # The coarsest `?level=` that serves it.
     level: Level = "node"
 
+    @property
+    def scale(self) -> int:
+        """How many of the integers that are kept make one of its unit."""
+        return 10**9 if self.unit == "seconds" else 1
+
 
 TABLE: list[Metric] = []
 
 
-def _plain(name: str, kind: Kind, text: str, *labels: str, level: Level = "node") -> Metric:
-    TABLE.append(Metric(name, kind, text, labels, level=level))
+def _plain(
+    name: str, kind: Kind, text: str, *labels: str, unit: Unit = "", probe: str = "", level: Level = "node"
+) -> Metric:
+    TABLE.append(Metric(name, kind, text, labels, unit, probe, level=level))
     return TABLE[-1]
 
 
-def _owned(name: str, text: str, *labels: str, by: tuple[str, ...] = OWNER_LABELS) -> Metric:
-    TABLE.append(Metric(name, "counter" if name.endswith("_total") else "gauge", text, labels, by, "alloc"))
+def _owned(
+    name: str,
+    kind: Kind,
+    text: str,
+    *labels: str,
+    unit: Unit = "",
+    probe: str = "",
+    by: tuple[str, ...] = OWNER_LABELS,
+) -> Metric:
+    TABLE.append(Metric(name, kind, text, labels, unit, probe, by, "alloc"))
     return TABLE[-1]
 
 
@@ -73,60 +93,130 @@ NODE_INFO = _plain(
 CLIENT_INFO = _plain(
     "client_info", "gauge", "The PID of each live Nomad client agent.", "node_id", "pid", level="alloc"
 )
-TASK_STARTS = _owned("task_starts_total", "Task starts, restarts included.")
-TASK_LOOP_STARTS = _owned("task_loop_starts_total", "Starts of a task that is in a restart loop.")
+TASK_STARTS = _owned("task_starts_total", "counter", "Task starts, restarts included.")
+TASK_LOOP_STARTS = _owned("task_loop_starts_total", "counter", "Starts of a task that is in a restart loop.")
 
 CONSUL_REQUESTS = _owned(
     "consul_requests_total",
+    "counter",
     "HTTP requests to Consul, counted when answered; code is none if the connection ended first.",
     *("method", "route", "code"),
+    probe="consul",
 )
-CONSUL_REQUEST_BYTES = _owned("consul_request_bytes_total", "TCP payload sent to Consul.", "route")
-CONSUL_RESPONSE_BYTES = _owned("consul_response_bytes_total", "TCP payload received from Consul.", "route")
-CONSUL_CONNECTIONS = _owned("consul_connections", "Connections to Consul that are established now.")
-CONSUL_CONNECTIONS_OPENED = _owned("consul_connections_opened_total", "Connections opened to Consul.")
+CONSUL_REQUEST_BYTES = _owned(
+    "consul_request_bytes_total",
+    "counter",
+    "TCP payload sent to Consul.",
+    "route",
+    unit="bytes",
+    probe="consul",
+)
+CONSUL_RESPONSE_BYTES = _owned(
+    "consul_response_bytes_total",
+    "counter",
+    "TCP payload received from Consul.",
+    "route",
+    unit="bytes",
+    probe="consul",
+)
+CONSUL_CONNECTIONS = _owned(
+    "consul_connections", "gauge", "Connections to Consul that are established now.", probe="consul"
+)
+CONSUL_CONNECTIONS_OPENED = _owned(
+    "consul_connections_opened_total", "counter", "Connections opened to Consul.", probe="consul"
+)
 CONSUL_DURATION = _plain(
     "consul_request_duration_seconds",
     "histogram",
     "Time to Consul's first response byte, without blocking queries.",
     *("role", "route"),
+    unit="seconds",
+    probe="consul",
 )
 
-FSYNCS = _owned("fsyncs_total", "Calls of fsync and fdatasync.", "file")
-FSYNC_SECONDS = _owned("fsync_seconds_total", "Time spent in fsync and fdatasync.", "file")
-FSYNC_DURATION = _plain("fsync_duration_seconds", "histogram", "Duration of fsync and fdatasync.", "file")
+FSYNCS = _owned("fsyncs_total", "counter", "Calls of fsync and fdatasync.", "file", probe="fsync")
+FSYNC_SECONDS = _owned(
+    "fsync_seconds_total",
+    "counter",
+    "Time spent in fsync and fdatasync.",
+    "file",
+    unit="seconds",
+    probe="fsync",
+)
+FSYNC_DURATION = _plain(
+    "fsync_duration_seconds",
+    "histogram",
+    "Duration of fsync and fdatasync.",
+    "file",
+    unit="seconds",
+    probe="fsync",
+)
 STATEDB_COMMITS = _plain(
-    "statedb_commits_total", "counter", "Commits to state.db; an empty one changed no key.", "kind"
+    "statedb_commits_total",
+    "counter",
+    "Commits to state.db; an empty one changed no key.",
+    "kind",
+    probe="fsync",
 )
 STATEDB_REWRITES = _owned(
     "statedb_alloc_rewrites_total",
+    "counter",
     "Commits that rewrote an allocation's bucket; cause is task if a task's state changed, else alloc.",
     "cause",
+    probe="statedb",
 )
-STATEDB_WRITTEN = _plain("statedb_written_bytes_total", "counter", "Bytes written to state.db.")
-STATEDB_SIZE = _plain("statedb_size_bytes", "gauge", "Size of state.db.")
+STATEDB_WRITTEN = _plain(
+    "statedb_written_bytes_total", "counter", "Bytes written to state.db.", unit="bytes", probe="fsync"
+)
+STATEDB_SIZE = _plain("statedb_size_bytes", "gauge", "Size of state.db.", unit="bytes", probe="statedb")
 ALLOCATIONS = _plain(
     "allocations", "gauge", "Allocations that the client carries: live, terminal or collected.", "state"
 )
 
-PROC_SCANS = _owned("proc_scans_total", "Listings of the root of a procfs.")
-PROC_OPENS = _owned("proc_opens_total", "Successful opens below /proc/<pid> of another process.")
-
-CPU_SECONDS = _owned("cpu_seconds_total", "Time on a CPU, ended processes included.")
-CPU_WAIT_SECONDS = _owned("cpu_wait_seconds_total", "Time runnable and waiting for a CPU.")
-DISK_READ = _owned("disk_read_bytes_total", "Bytes read from storage.")
-DISK_WRITTEN = _owned("disk_written_bytes_total", "Bytes written, or left in the page cache to be written.")
-OOM_KILLS = _owned("oom_kills_total", "Processes ended by the OOM killer.")
-MEMORY_RSS = _owned("memory_rss_bytes", "Resident memory, as ps shows it.")
-MEMORY_ANON = _owned("memory_anon_bytes", "The private part of resident memory, which can be summed.")
-MEMORY_SWAP = _owned("memory_swap_bytes", "Memory that is swapped out.")
-CPU_RESERVED = _owned("task_cpu_reserved_hertz", "CPU reserved for live tasks.", by=("alloc_id", "task"))
-MEMORY_RESERVED = _owned(
-    "task_memory_reserved_bytes", "Memory reserved for live tasks.", by=("alloc_id", "task")
+PROC_SCANS = _owned("proc_scans_total", "counter", "Listings of the root of a procfs.", probe="procscan")
+PROC_OPENS = _owned(
+    "proc_opens_total", "counter", "Successful opens below /proc/<pid> of another process.", probe="procscan"
 )
-CORE_HERTZ = _plain("node_core_hertz", "gauge", "Nomad's total compute for one core.")
+
+CPU_SECONDS = _owned(
+    "cpu_seconds_total", "counter", "Time on a CPU, ended processes included.", unit="seconds", probe="usage"
+)
+CPU_WAIT_SECONDS = _owned(
+    "cpu_wait_seconds_total", "counter", "Time runnable and waiting for a CPU.", unit="seconds", probe="usage"
+)
+DISK_READ = _owned(
+    "disk_read_bytes_total", "counter", "Bytes read from storage.", unit="bytes", probe="usage"
+)
+DISK_WRITTEN = _owned(
+    "disk_written_bytes_total",
+    "counter",
+    "Bytes written, or left in the page cache to be written.",
+    unit="bytes",
+    probe="usage",
+)
+OOM_KILLS = _owned("oom_kills_total", "counter", "Processes ended by the OOM killer.", probe="usage")
+MEMORY_RSS = _owned(
+    "memory_rss_bytes", "gauge", "Resident memory, as ps shows it.", unit="bytes", probe="usage"
+)
+MEMORY_ANON = _owned(
+    "memory_anon_bytes",
+    "gauge",
+    "The private part of resident memory, which can be summed.",
+    unit="bytes",
+    probe="usage",
+)
+MEMORY_SWAP = _owned("memory_swap_bytes", "gauge", "Memory that is swapped out.", unit="bytes", probe="usage")
+CPU_RESERVED = _owned(
+    "task_cpu_reserved_hertz", "gauge", "CPU reserved for live tasks.", unit="hertz", by=TASK_LABELS
+)
+MEMORY_RESERVED = _owned(
+    "task_memory_reserved_bytes", "gauge", "Memory reserved for live tasks.", unit="bytes", by=TASK_LABELS
+)
+CORE_HERTZ = _plain("node_core_hertz", "gauge", "Nomad's total compute for one core.", unit="hertz")
 ORPHANS = _owned(
-    "orphan_processes", "Processes alive a minute after their task ended or their allocation vanished."
+    "orphan_processes",
+    "gauge",
+    "Processes alive a minute after their task ended or their allocation vanished.",
 )
 
 NODE_UPDATE_EVALS = _plain(
@@ -134,6 +224,7 @@ NODE_UPDATE_EVALS = _plain(
     "counter",
     "Evaluations caused by this node's updates; allocs is terminal, live or system.",
     *("namespace", "nomad_job", "allocs"),
+    probe="evals",
     level="job",
 )
 JOB_REVIVALS = _plain(
@@ -141,6 +232,7 @@ JOB_REVIVALS = _plain(
     "counter",
     "Evaluations caused by this node's updates that turned a dead job pending.",
     *("namespace", "nomad_job"),
+    probe="evals",
     level="job",
 )
 
@@ -149,3 +241,19 @@ PROBE_UP = _plain(
     "probe_up", "gauge", "1 if the probe works, 0 if it is enabled and does not.", "probe", "hook"
 )
 DROPPED = _plain("dropped_total", "counter", "Entries that did not fit a table, or were missed.", "table")
+PROBE_READ_SECONDS = _plain(
+    "probe_read_seconds",
+    "gauge",
+    "How long each probe took in the last reading, with its upkeep since the one before.",
+    "probe",
+    unit="seconds",
+)
+UNMEASURED_INFO = _plain(
+    "unmeasured_info",
+    "gauge",
+    "Metrics of a working probe that this host cannot give, and why.",
+    "metric",
+    "reason",
+)
+
+PROBES = tuple(dict.fromkeys(metric.probe for metric in TABLE if metric.probe))

@@ -1,4 +1,4 @@
-"""One scrape of the agent. Labels and values stay text until asked for, as most never change or show."""
+"""One scrape of the agent. Labels stay text until they are asked for, as most never show."""
 
 import re
 from collections import defaultdict
@@ -20,16 +20,19 @@ Labels = Mapping[str, str]
 
 
 class Sample(NamedTuple):
+    # On the wall clock, in Unix seconds.
     time: float
     # Metric name, then what stands between the braces, then the value.
-    series: Mapping[str, Mapping[str, str]]
+    series: Mapping[str, Mapping[str, float]]
+    # On a clock that is never stepped, for the time between two samples of one run of the agent.
+    steady_time: float
 
 
-def parse(body: bytes, time: float) -> Sample:
-    series: defaultdict[str, dict[str, str]] = defaultdict(dict)
+def parse(body: bytes, time: float, steady_time: float | None = None) -> Sample:
+    series: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for name, label_text, value in _SERIES.findall(body.decode(errors="replace")):
-        series[name][label_text] = value
-    return Sample(time, dict(series))
+        series[name][label_text] = float(value)
+    return Sample(time, dict(series), time if steady_time is None else steady_time)
 
 
 @lru_cache(_CACHED_LABEL_SETS)

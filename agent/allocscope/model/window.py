@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from allocscope.errors import UserError
 from allocscope.model import metrics
 from allocscope.model.metrics import PREFIX, Metric
 from allocscope.model.owner import Owner
@@ -23,7 +22,7 @@ _COUNTERS = [
 ]
 
 
-class Allocation(NamedTuple):
+class AllocationNames(NamedTuple):
     namespace: str = ""
     nomad_job: str = ""
     task_group: str = ""
@@ -78,41 +77,58 @@ class Values:
 def values(sample: Sample, metric: Metric, *, node: bool = False) -> Values:
     """What a metric stood at, leaving out zeros. With `node`, its sum by role."""
     series = sample.series.get(_name(metric, node), {})
-    return Values({text: number for text, value in series.items() if (number := float(value))})
-
-
-class Restarted(UserError):
-    """The agent's counters began again, so they give no rate."""
+    return Values({text: value for text, value in series.items() if value})
 
 
 class Window:
-    """The time from one sample to a later one. Those between keep the counts of owners that expire."""
+    """One node over any span. The samples between its ends keep the counts of owners that expire."""
 
     def __init__(self, first: Sample) -> None:
         self.first = self.last = first
+        # How much of the span was measured. The time before a restart of allocscope was not.
+        self.seconds = 0.0
+        # When allocscope started anew.
+        self.restarts: list[float] = []
         self._increases: dict[str, defaultdict[str, float]] = {name: defaultdict(float) for name in _COUNTERS}
-        self._allocation_labels = dict(first.series.get(_name(metrics.ALLOC_INFO), {}))
-        self._failed_probes = _failed_probes(first)
+        self._allocation_labels: dict[str, float] = {}
+        self._failed_probes: set[str] = set()
+        self._unmeasured: dict[str, str] = {}
+        self._note(first)
 
     def extend(self, sample: Sample) -> "Window":
         """Take in the next sample. Call this only before asking who is who, which is worked out once."""
-        if started_at(sample) != started_at(self.first):
-            raise Restarted("the agent restarted while it was being read; run the command again")
+        earlier, step = self.last.series, sample.steady_time - self.last.steady_time
+        if (started := started_at(sample)) != started_at(self.last):
+            self.restarts.append(started)
+            # A remote agent's clock may differ from ours, and the steady clock begins again at a reboot.
+            span = max(step, sample.time - self.last.time)
+            earlier, step = {}, sample.time - started if 0 < sample.time - started < span else span
         for name, increases in self._increases.items():
-            before = self.last.series.get(name, {})
-            for text, value in sample.series.get(name, {}).items() - before.items():
+            before = earlier.get(name, {})
+            for text, now in sample.series.get(name, {}).items() - before.items():
                 # A series appears when it first rises above zero. One that fell has expired and come back.
-                now, then = float(value), float(before.get(text, 0))
+                then = before.get(text, 0)
                 if increase := now - then if now >= then else now:
                     increases[text] += increase
-        self._allocation_labels.update(sample.series.get(_name(metrics.ALLOC_INFO), {}))
-        self._failed_probes |= _failed_probes(sample)
+        self.seconds += step
+        self._note(sample)
         self.last = sample
         return self
 
+    def _note(self, sample: Sample) -> None:
+        self._allocation_labels.update(sample.series.get(_name(metrics.ALLOC_INFO), {}))
+        probes = sample.series.get(_name(metrics.PROBE_UP), {})
+        self._failed_probes |= {labels_of(text)["probe"] for text, up in probes.items() if not up}
+        for labels, _ in values(sample, metrics.UNMEASURED_INFO):
+            self._unmeasured[labels["metric"]] = labels["reason"]
+
     @property
-    def seconds(self) -> float:
-        return self.last.time - self.first.time
+    def start(self) -> float:
+        return self.first.time
+
+    @property
+    def end(self) -> float:
+        return self.last.time
 
     def increase(self, metric: Metric, *, node: bool = False) -> Values:
         """How far a counter rose. With `node`, its sum by role, which includes owners without a name."""
@@ -129,8 +145,12 @@ class Window:
             return f"the {probe} probe is switched off"
         return None
 
-    def allocation(self, alloc_id: str) -> Allocation:
-        return self.allocations.get(alloc_id) or Allocation()
+    def unknown(self, metric: Metric) -> str | None:
+        """Why a metric was not measured throughout, or None if it was. Only then does absence mean zero."""
+        return (metric.probe and self.probe_problem(metric.probe)) or self._unmeasured.get(metric.name)
+
+    def allocation(self, alloc_id: str) -> AllocationNames:
+        return self.allocations.get(alloc_id) or AllocationNames()
 
     def pid(self, owner: Owner) -> int | None:
         """None if the owner has no live process, or if two clients on this host make it ambiguous."""
@@ -138,9 +158,9 @@ class Window:
         return pids[0] if len(pids) == 1 else None
 
     @cached_property
-    def allocations(self) -> dict[str, Allocation]:
+    def allocations(self) -> dict[str, AllocationNames]:
         return {
-            labels["alloc_id"]: Allocation(*[labels[name] for name in Allocation._fields])
+            labels["alloc_id"]: AllocationNames(*[labels[name] for name in AllocationNames._fields])
             for labels in map(labels_of, self._allocation_labels)
         }
 
@@ -183,11 +203,6 @@ class Window:
 
 def started_at(sample: Sample) -> float:
     return float(sample.series.get("process_start_time_seconds", {}).get("", 0))
-
-
-def _failed_probes(sample: Sample) -> set[str]:
-    series = sample.series.get(_name(metrics.PROBE_UP), {})
-    return {labels_of(text)["probe"] for text, value in series.items() if not float(value)}
 
 
 def _name(metric: Metric, node: bool = False) -> str:

@@ -87,8 +87,7 @@ def _check_api(environ: Mapping[str, str], node_id: str, namespaces: set[str]) -
         for namespace in sorted(namespaces or {"default"})[:MAX_NAMESPACES]:
             require_read_job(client, namespace)
     except UserError as error:
-        detail, _, remedy = str(error).partition("; ")
-        return Access("api", False, detail, remedy), hertz
+        return Access("api", False, error.cause, error.remedy), hertz
     finally:
         if client:
             client.close()

@@ -259,34 +259,34 @@ class Client:
             remedy = (
                 "the token is unknown or lacks a capability" if self.settings.token else "set NOMAD_TOKEN"
             )
-            raise Forbidden(f"{said}; {remedy}")
+            raise Forbidden(f"{said}", f"{remedy}")
         if status == 404:
             raise NotFound(said)
         if status == 429:
-            error = Throttled(f"{said}; it is limiting requests or connections from this host")
+            error = Throttled(f"{said}", "it is limiting requests or connections from this host")
             error.retry_after = _number(response.getheader("Retry-After", ""))
             raise error
         if 300 <= status < 400:
-            raise ApiError(f"{said}; redirects are not followed, so set NOMAD_ADDR to the final address")
+            raise ApiError(f"{said}", "redirects are not followed, so set NOMAD_ADDR to the final address")
         if b"HTTP request to an HTTPS server" in body:
-            raise ApiError(f"{said}; it speaks TLS, so set NOMAD_ADDR to https:// and NOMAD_CACERT")
+            raise ApiError(f"{said}", "it speaks TLS, so set NOMAD_ADDR to https:// and NOMAD_CACERT")
         if b"No path to region" in body:
-            raise ApiError(f"{said}; it knows no region {self.settings.region!r}, so check NOMAD_REGION")
+            raise ApiError(f"{said}", f"it knows no region {self.settings.region!r}, so check NOMAD_REGION")
         raise ApiError(said)
 
     def _explain(self, path: str, error: BaseException) -> ApiError | None:
         nomad = f"Nomad at {self.endpoint}"
         if self._tls and (text := self._tls.explain(error, nomad)):
-            return Unreachable(text)
+            return Unreachable(*text)
         match error:
             case TimeoutError():
                 return TimedOut(f"{nomad} did not answer {path} within {self.timeout:g} s")
             case OSError():
                 return Unreachable(
-                    f"cannot reach {nomad}: {error.strerror or 'connection closed'}; check NOMAD_ADDR"
+                    f"cannot reach {nomad}: {error.strerror or 'connection closed'}", "check NOMAD_ADDR"
                 )
             case http.client.HTTPException():
-                return Unreachable(f"{nomad} gave no complete HTTP answer to {path}; check NOMAD_ADDR")
+                return Unreachable(f"{nomad} gave no complete HTTP answer to {path}", "check NOMAD_ADDR")
             case msgspec.DecodeError() | UnicodeDecodeError() | RecursionError():
                 return ApiError(f"{nomad} answers {path} with something other than the expected JSON")
         return None

@@ -14,8 +14,8 @@ class MissingCapability(ApiError):
         self.capability = capability
         who = "the token is unknown or lacks" if client.settings.token else "a request without a token lacks"
         super().__init__(
-            f"Nomad at {client.endpoint} refuses us: {who} {capability};"
-            " set NOMAD_TOKEN to a token with allocscope.policy.hcl"
+            f"Nomad at {client.endpoint} refuses us: {who} {capability}",
+            "set NOMAD_TOKEN to a token with allocscope.policy.hcl",
         )
 
 
@@ -74,7 +74,7 @@ def read_node(client: Client, node_id: str, index: int = 0, wait: float = 0) -> 
 def local_node_id(client: Client) -> tuple[str, bool]:
     """For a client whose files do not tell: its node's id, and whether ACLs may hide allocations from us."""
     if not _is_this_host(client):
-        raise ApiError(f"NOMAD_ADDR, {client.endpoint}, is another host; set it to this host's Nomad agent")
+        raise ApiError(f"NOMAD_ADDR, {client.endpoint}, is another host", "set it to this host's Nomad agent")
     try:
         agent = client.get("/v1/agent/self", _Self).value
     except Forbidden:
@@ -83,7 +83,7 @@ def local_node_id(client: Client) -> tuple[str, bool]:
         ) from None
     node_id = agent.stats.client.node_id if agent.stats and agent.stats.client else ""
     if not node_id.replace("-", "").isalnum() or not node_id.isascii():
-        raise ApiError(f"Nomad at {client.endpoint} is not a client; set NOMAD_ADDR to this host's client")
+        raise ApiError(f"Nomad at {client.endpoint} is not a client", "set NOMAD_ADDR to this host's client")
     return node_id, not (agent.config and agent.config.ACL) or agent.config.ACL.Enabled
 
 

@@ -52,7 +52,7 @@ class Settings(Struct, frozen=True):
             return environ.get(f"NOMAD_{name}", "").strip()
 
         if get("SKIP_VERIFY") not in _TRUE + _FALSE:
-            raise UserError(f"NOMAD_SKIP_VERIFY is {get('SKIP_VERIFY')!r}; set it to true or false")
+            raise UserError(f"NOMAD_SKIP_VERIFY is {get('SKIP_VERIFY')!r}", "set it to true or false")
         return cls(
             address=get("ADDR") or DEFAULT_ADDRESS,
             token=get("TOKEN") or _credential(environ.get("CREDENTIALS_DIRECTORY", "")),
@@ -80,7 +80,7 @@ class Settings(Struct, frozen=True):
         except ValueError:
             pass
         raise UserError(
-            "NOMAD_ADDR is not an address; write http://HOST:PORT, https://HOST:PORT or unix:///PATH"
+            "NOMAD_ADDR is not an address", "write http://HOST:PORT, https://HOST:PORT or unix:///PATH"
         )
 
     def headers(self) -> dict[str, str]:
@@ -88,7 +88,7 @@ class Settings(Struct, frozen=True):
         if self.token:
             if not _is_one_word(self.token):
                 raise UserError(
-                    "the Nomad token holds spaces or unusual characters; give its Secret ID alone"
+                    "the Nomad token holds spaces or unusual characters", "give its Secret ID alone"
                 )
             headers["X-Nomad-Token"] = self.token
         if auth := self.http_auth or self.endpoint().basic_auth:

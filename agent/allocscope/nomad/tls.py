@@ -12,7 +12,7 @@ Closed = ssl.SSLEOFError
 def context(settings: Settings) -> ssl.SSLContext:
     """Reads the files anew, so that a rotated certificate is used from the next connection on."""
     if bool(settings.client_cert) != bool(settings.client_key):
-        raise UserError("only one of NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY is set; set both")
+        raise UserError("only one of NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY is set", "set both")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     # Go trusts any certificate in the pool, an intermediate one too.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -35,18 +35,18 @@ def context(settings: Settings) -> ssl.SSLContext:
             # Without a password OpenSSL would ask the terminal for that of an encrypted key.
             context.load_cert_chain(settings.client_cert, settings.client_key, password="")
     except ssl.SSLError:
-        raise UserError(f"cannot load {setting}; give matching, unencrypted PEM files") from None
+        raise UserError(f"cannot load {setting}", "give matching, unencrypted PEM files") from None
     except OSError as error:
         raise UserError(f"cannot read {setting}: {error.strerror}") from None
     return context
 
 
-def explain(error: BaseException, nomad: str) -> str | None:
+def explain(error: BaseException, nomad: str) -> tuple[str, str] | None:
     if isinstance(error, ssl.SSLCertVerificationError):
         reason = error.verify_message.rstrip(".")
-        return f"cannot verify {nomad}: {reason}; check NOMAD_CACERT and NOMAD_TLS_SERVER_NAME"
+        return f"cannot verify {nomad}: {reason}", "check NOMAD_CACERT and NOMAD_TLS_SERVER_NAME"
     if isinstance(error, ssl.SSLError):
         reason = (getattr(error, "reason", None) or "closed").lower().replace("_", " ")
         remedy = "check the scheme of NOMAD_ADDR, NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
-        return f"TLS with {nomad} failed: {reason}; {remedy}"
+        return f"TLS with {nomad} failed: {reason}", remedy
     return None

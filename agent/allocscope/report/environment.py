@@ -29,7 +29,7 @@ class Environment:
 def names(args: argparse.Namespace) -> list[str]:
     unique = list(dict.fromkeys(args.environments or [UNNAMED]))
     if len(unique) > options.MAX_ENVIRONMENTS:
-        raise UserError(f"{len(unique)} environments are named; the limit is {options.MAX_ENVIRONMENTS}")
+        raise UserError(f"{len(unique)} environments are named", f"the limit is {options.MAX_ENVIRONMENTS}")
     return unique
 
 
@@ -93,5 +93,5 @@ def _token(path: str) -> str:
     except OSError as error:
         raise UserError(f"cannot read the Prometheus token in {path}: {error.strerror}") from None
     if not (token and token.isascii() and token.isprintable()):
-        raise UserError(f"{path} holds no Prometheus token; save the token alone, as one line of UTF-8")
+        raise UserError(f"{path} holds no Prometheus token", "save the token alone, as one line of UTF-8")
     return token

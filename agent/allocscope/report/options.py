@@ -190,7 +190,7 @@ def from_arguments(args: argparse.Namespace) -> Options:
     if args.enableNinetyDayQuery:
         chosen.append(windows.NINETY_DAYS)
     if not chosen:
-        raise UserError("every window is disabled; keep one, or add -e90d")
+        raise UserError("every window is disabled", "keep one, or add -e90d")
     return Options(
         windows=chosen,
         end=args.end or int(time.time()),

@@ -124,7 +124,7 @@ class Prometheus:
             return convert(answer.data)
         except (msgspec.DecodeError, ValueError, RecursionError):
             raise PrometheusError(
-                f"{self._transport.name} answers with something other than a query's result; check -ph"
+                f"{self._transport.name} answers with something other than a query's result", "check -ph"
             ) from None
 
 

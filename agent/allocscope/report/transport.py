@@ -81,7 +81,7 @@ class Transport:
                 raise ValueError
         except ValueError:
             raise UserError(
-                "the address of Prometheus is not http[s]://HOST[:PORT][/PATH]; check -ph"
+                "the address of Prometheus is not http[s]://HOST[:PORT][/PATH]", "check -ph"
             ) from None
         path = quote(url.path.rstrip("/").removesuffix("/api/v1"), safe="/%:")
         self.base = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{path}"
@@ -125,11 +125,11 @@ class Transport:
         status = refusal.code
         said = f"{self.name} answers {status}"
         if status in (401, 403):
-            return PrometheusError(f"{said}; check PROMETHEUS_TOKEN, PROMETHEUS_HTTP_AUTH and the headers")
+            return PrometheusError(f"{said}", "check PROMETHEUS_TOKEN, PROMETHEUS_HTTP_AUTH and the headers")
         if status in (404, 405):
-            return PrometheusError(f"{said}; check the path in its address")
+            return PrometheusError(f"{said}", "check the path in its address")
         if status < 400:
-            return PrometheusError(f"{said}; redirects are not followed, so give the final address")
+            return PrometheusError(f"{said}", "redirects are not followed, so give the final address")
         body = _read(refusal, refusal.headers.get("Content-Encoding"), 1024 * 1024)
         try:
             reason = msgspec.json.decode(body, type=_Failure).error
@@ -160,16 +160,18 @@ class Transport:
         match error:
             case ssl.SSLCertVerificationError():
                 reason = error.verify_message.rstrip(".")
-                return PrometheusError(f"cannot verify {self.name}: {reason}; check --prometheus-ca")
+                return PrometheusError(f"cannot verify {self.name}: {reason}", "check --prometheus-ca")
             case ssl.SSLError():
-                return PrometheusError(f"TLS with {self.name} failed; check its scheme and --prometheus-cert")
+                return PrometheusError(
+                    f"TLS with {self.name} failed", "check its scheme and --prometheus-cert"
+                )
             case TimeoutError() if connected:
                 return TooSlow(f"{self.name} did not answer within {self.timeout:g} s; raise --timeout")
             case OSError() if not connected and not isinstance(error, ConnectionResetError | BrokenPipeError):
                 reason = (
                     "unknown host" if isinstance(error, socket.gaierror) else error.strerror or "timed out"
                 )
-                return PrometheusError(f"cannot reach {self.name}: {reason}; check -ph")
+                return PrometheusError(f"cannot reach {self.name}: {reason}", "check -ph")
         return Busy(f"{self.name} gave no complete answer")
 
 
@@ -180,7 +182,7 @@ def _read(stream: IO[bytes], encoding: str | None, limit: int) -> bytes:
 def _headers(endpoint: Endpoint, http_auth: str) -> dict[str, str]:
     headers = {"User-Agent": f"allocscope/{__version__}"}
     if endpoint.token and http_auth:
-        raise UserError("Prometheus has both a token and a password; give one of them")
+        raise UserError("Prometheus has both a token and a password", "give one of them")
     if endpoint.token:
         headers["Authorization"] = f"Bearer {endpoint.token.removeprefix('Bearer ')}"
     elif http_auth:

@@ -1,7 +1,6 @@
 """What is alive now: each owner's PID, memory and orphans."""
 
 import mmap
-import struct
 from collections import Counter
 from collections.abc import Callable
 
@@ -11,13 +10,12 @@ from allocscope.attribution.ledger import Account
 from allocscope.attribution.registry import Identity, Registry
 from allocscope.attribution.rows import Rows, Sink
 from allocscope.kernel.bpf import Map
+from allocscope.kernel.layouts import U32, integers
+from allocscope.kernel.layouts.usage import HEADCOUNT
 from allocscope.model.metrics import MEMORY_ANON, MEMORY_RSS, MEMORY_SWAP, ORPHANS, PROCESS_INFO
 from allocscope.model.owner import Owner
 
 ORPHAN_SECONDS = 60
-# Two views of `struct headcount` in bpf/census.h.
-_MEMORY = struct.Struct("3Q16x")
-_WORDS, _PID_WORD, _PROCESSES_WORD = 10, 8, 9
 
 
 class _Pages:
@@ -45,13 +43,14 @@ class Census:
     def take(self) -> None:
         self._walk()
         keys, values = self._table.dump(empty=True)
-        owner_ids, words = memoryview(keys).cast("I").tolist(), memoryview(values).cast("I")
-        self.oldest_pids = dict(zip(owner_ids, words[_PID_WORD::_WORDS], strict=True))
-        self._processes = dict(zip(owner_ids, words[_PROCESSES_WORD::_WORDS], strict=True))
+        owner_ids = integers(keys, U32).tolist()
+        self.oldest_pids = dict(zip(owner_ids, HEADCOUNT.column(values, "oldest_pid"), strict=True))
+        self._processes = dict(zip(owner_ids, HEADCOUNT.column(values, "processes"), strict=True))
         for owner_id in self.oldest_pids.keys() - self._registry.identities.keys():
             self._registry.resolve(owner_id)
         if self._memory:
-            self._memory.update(zip(owner_ids, _MEMORY.iter_unpack(values), strict=True))
+            pages = HEADCOUNT.rows(values, "rss_pages", "anon_pages", "swap_pages")
+            self._memory.update(zip(owner_ids, pages, strict=True))
             self._memory.keep_only(self.oldest_pids.keys())
 
     def publish(self, ended_for: Callable[[str, str], float | None]) -> None:

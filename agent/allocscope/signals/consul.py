@@ -1,7 +1,7 @@
 """Requests, bytes, connections and latency to Consul."""
 
 import re
-import struct
+import socket
 from collections import Counter
 from collections.abc import Collection
 
@@ -9,6 +9,8 @@ from allocscope.attribution.ledger import Account
 from allocscope.attribution.rows import Fanout, Rows, Sink
 from allocscope.kernel import host
 from allocscope.kernel.bpf import BpfObject
+from allocscope.kernel.layouts import U32
+from allocscope.kernel.layouts.consul import OPEN_SOCKET, SETTINGS
 from allocscope.model import metrics
 from allocscope.model.owner import Owner
 from allocscope.nomad.consul_checks import registered_checks
@@ -17,8 +19,7 @@ from allocscope.nomad.processes import ProcFs
 from allocscope.settings import MAX_CONSUL_PORTS
 from allocscope.signals.consul_grammar import METHOD_SHIFT, ROUTE_MASK, build_grammar
 from allocscope.signals.consul_routes import METHODS, ROUTES
-from allocscope.signals.counts import PACKED_BOUNDS, CountingProbe
-from allocscope.signals.owners import ID
+from allocscope.signals.counts import CountingProbe
 
 # A row's detail and columns, as bpf/consul.bpf.c packs them.
 _CODE_SHIFT = 12
@@ -27,7 +28,6 @@ _UNTIMED = 0xF
 _ANSWERED = 1 << 28
 _REQUESTS, _NANOSECONDS, _RESPONSE_BYTES = range(3)
 _REQUEST_BYTES, _CONNECTIONS_OPENED = range(2)
-_ESTABLISHED = 1 << 32
 
 
 def _served(alloc_id: str) -> Owner:
@@ -40,9 +40,8 @@ class Consul(CountingProbe):
 
     def configure(self, probe: BpfObject) -> None:
         host.require_capabilities("CAP_NET_ADMIN")
-        ports = self.settings.consul_ports
-        packed_ports = struct.pack(f"!{len(ports)}H", *ports).ljust(2 * MAX_CONSUL_PORTS, b"\0")
-        probe.set_constants("settings", PACKED_BOUNDS + packed_ports)
+        ports = [*map(socket.htons, self.settings.consul_ports), *[0] * MAX_CONSUL_PORTS][:MAX_CONSUL_PORTS]
+        probe.set_constants("settings", SETTINGS.pack(*metrics.DURATION_BOUNDS, *ports))
         probe.set_constants("grammar", build_grammar())
 
     def start(self) -> None:
@@ -54,7 +53,7 @@ class Consul(CountingProbe):
         self.probe.attach_to_cgroup("watch_requests", root)
         self.probe.attach("watch_sockets")
         self.probe.iterator("adopt_sockets")()
-        self._sockets: Counter[int] = Counter()
+        self._sockets: Counter[tuple[int, ...]] = Counter()
         self._connections = Rows(
             self.registry,
             lambda account, *_: self.ledger.cell(account, metrics.CONSUL_CONNECTIONS),
@@ -70,7 +69,7 @@ class Consul(CountingProbe):
                     if alloc_id not in served:
                         served[alloc_id] = self.registry.mint("agent")
                         self.registry.name(served[alloc_id], _served(alloc_id))
-                    if not checks.put(check.encode(), ID.pack(served[alloc_id])):
+                    if not checks.put(check.encode(), U32.pack(served[alloc_id])):
                         self.ledger.drop("services")
 
     def route(self, account: Account, detail: int, column: int) -> Sink:
@@ -92,11 +91,10 @@ class Consul(CountingProbe):
         return Fanout(requests, histogram.buckets[bucket])
 
     def read(self) -> None:
-        # The first of the two words of `struct open_socket` holds the caller and whether it is established.
-        self._sockets = Counter(memoryview(self.probe.map("sockets").dump()[1]).cast("Q")[::2])
-        established = {
-            key - _ESTABLISHED: (count,) for key, count in self._sockets.items() if key & _ESTABLISHED
-        }
+        self._sockets = Counter(
+            OPEN_SOCKET.rows(self.probe.map("sockets").dump()[1], "caller", "established")
+        )
+        established = {caller: (count,) for (caller, is_up), count in self._sockets.items() if is_up}
         self._connections.update(established.items())
         self._connections.keep_only(established)
         super().read()
@@ -112,11 +110,11 @@ class Consul(CountingProbe):
             for owner_id, identity in identities.items()
             if identity.owner and identity.owner.role == "agent" and identity.owner.alloc_id in running
         ]
-        return [key & ~_ESTABLISHED for key in self._sockets] + served
+        return [caller for caller, _ in self._sockets] + served
 
     def forget(self, owner_ids: Collection[int]) -> None:
         super().forget(owner_ids)
         checks = self.probe.map("checks")
-        for key, (owner_id,) in checks.items("I"):
+        for key, (owner_id,) in checks.items(U32):
             if owner_id in owner_ids:
                 checks.delete(key)

@@ -1,46 +1,31 @@
 """What the kernel probes have in common: a table of sums (bpf/counts.h) that feeds the ledger."""
 
-import struct
 from collections.abc import Collection
-from typing import ClassVar
 
 from allocscope.attribution.ledger import Account
-from allocscope.attribution.registry import Registry
 from allocscope.attribution.rows import Rows, Sink
 from allocscope.kernel.bpf import BpfObject
-from allocscope.kernel.loader import Loader
-from allocscope.model.metrics import DURATION_BOUNDS
-from allocscope.settings import Settings
-from allocscope.signals.owners import Owners
-
-PACKED_BOUNDS = struct.pack(f"{len(DURATION_BOUNDS)}Q", *DURATION_BOUNDS)
-_KEY = struct.Struct("Q")
+from allocscope.kernel.layouts import U64, integers, row_of_counts
+from allocscope.signals.signal import Context, Signal
 
 
-class CountingProbe:
-    name: ClassVar[str]
-    # Set by a probe that hooks no system call.
-    hook = ""
+class CountingProbe(Signal):
+    """Loads bpf/<name>.bpf.c."""
 
-    def __init__(self, loader: Loader, registry: Registry, owners: Owners, settings: Settings) -> None:
-        self.registry = registry
-        self.ledger = registry.ledger
-        self.owners = owners
-        self.settings = settings
-        self._loader = loader
-        self.probe = loader.load(self.name, self.configure, hook_now=False)
-        self.hook = self.hook or loader.hooks[self.name]
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.probe = self.loader.load(self.name, self.configure, hook_now=False)
+        self.hook = self.hook or self.loader.hooks[self.name]
         self._table, self._spill = self.probe.map("rows"), self.probe.map("spill")
-        self._row = struct.Struct(f"{self._table.value_size // 8}Q")
-        self._rows = Rows(registry, self.route)
+        self._row = row_of_counts(self._table.value_size)
+        self._rows = Rows(self.registry, self.route)
 
     def attach(self) -> None:
-        """Counting begins here, so every process must have its owner by now."""
         try:
-            self._loader.hook_calls(self.probe)
+            self.loader.hook_calls(self.probe)
             self.start()
         except BaseException:
-            self._loader.unload(self.probe)
+            self.loader.unload(self.probe)
             raise
 
     def configure(self, probe: BpfObject) -> None:
@@ -50,18 +35,15 @@ class CountingProbe:
         """Attach the programs that are not system-call handlers."""
 
     def route(self, account: Account, detail: int, column: int) -> Sink:
+        """The series that one column of an owner's row adds to."""
         raise NotImplementedError
 
     def read(self) -> None:
         for table in (self._table, self._spill):
             keys, values = table.dump()
-            self._rows.update(zip(memoryview(keys).cast("Q"), self._row.iter_unpack(values), strict=True))
-
-    def ids_in_use(self) -> Collection[int]:
-        """Ids that may count again although no process has them."""
-        return ()
+            self._rows.update(zip(integers(keys, U64), self._row.iter_unpack(values), strict=True))
 
     def forget(self, owner_ids: Collection[int]) -> None:
         for key in self._rows.forget(owner_ids):
-            self._table.delete(_KEY.pack(key))
-            self._spill.delete(_KEY.pack(key))
+            self._table.delete(U64.pack(key))
+            self._spill.delete(U64.pack(key))

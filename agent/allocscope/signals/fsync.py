@@ -3,8 +3,9 @@
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.rows import Fanout, Sink
 from allocscope.kernel.bpf import BpfObject
+from allocscope.kernel.layouts.fsync import DATABASE, SETTINGS
 from allocscope.model import metrics
-from allocscope.signals.counts import PACKED_BOUNDS, CountingProbe
+from allocscope.signals.counts import CountingProbe
 
 # A row's detail, as bpf/fsync.bpf.c packs it.
 _FILES = ("other", "state.db", "raft.db")
@@ -24,7 +25,7 @@ class Fsync(CountingProbe):
     name = "fsync"
 
     def configure(self, probe: BpfObject) -> None:
-        probe.set_constants("settings", PACKED_BOUNDS)
+        probe.set_constants("settings", SETTINGS.pack(*metrics.DURATION_BOUNDS))
 
     def start(self) -> None:
         self.probe.iterator("find_databases")()
@@ -45,6 +46,6 @@ class Fsync(CountingProbe):
     def read(self) -> None:
         super().read()
         databases = self.probe.map("databases")
-        for key, (holder,) in databases.items("I8x"):
+        for key, (holder, *_) in databases.items(DATABASE):
             if (owner := self.registry.owner(holder)) and owner.role != "agent":
                 databases.delete(key)

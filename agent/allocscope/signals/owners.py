@@ -3,18 +3,19 @@
 import logging
 import os
 import select
-import struct
 from collections.abc import Callable, Collection
 from functools import partial
 from itertools import islice
 
-from allocscope.attribution import births, ids
+from allocscope.attribution import ids
 from allocscope.attribution.adoption import HOST, Adoption
-from allocscope.attribution.births import Birth, Process
 from allocscope.attribution.claims import LOGGERS, Claims
 from allocscope.attribution.registry import Registry
 from allocscope.kernel.bpf import Map
 from allocscope.kernel.descriptors import pidfd_open
+from allocscope.kernel.layouts import U32, c_string
+from allocscope.kernel.layouts import owners as layouts
+from allocscope.kernel.layouts.owners import Birth, Process
 from allocscope.kernel.loader import Loader
 from allocscope.model.owner import Owner, Role
 from allocscope.nomad import paths
@@ -23,8 +24,6 @@ from allocscope.signals.starts import Starts
 
 log = logging.getLogger(__name__)
 
-ID = struct.Struct("I")
-_ADOPTION_KEY = struct.Struct("QQ")
 _ADOPTION_PASSES = 4
 _ADOPTIONS_AT_ONCE = 4096
 _MAX_FOREIGN_CONTAINERS = 1024
@@ -73,12 +72,12 @@ class Owners:
         return list(self._agents)
 
     def name_births(self) -> None:
-        for birth in map(births.decode_birth, self._take_births()):
+        for birth in map(layouts.decode_birth, self._take_births()):
             if len(self._registry.identities) >= _MAX_IDENTITIES:
                 self._registry.ledger.drop("births")
-            elif birth.kind == births.BORN_BY_EXEC:
+            elif birth.kind == layouts.BORN_BY_EXEC:
                 self._judge(birth)
-            elif birth.kind == births.BORN_IN_CONTAINER:
+            elif birth.kind == layouts.BORN_IN_CONTAINER:
                 self._enter_container(birth)
             elif path := paths.parse_log("/".join(reversed(birth.words))):
                 owner = Owner(ids.role_of(birth.owner_id), path.alloc_id, path.task)
@@ -156,7 +155,7 @@ class Owners:
     def _note_container(self, container_id: str, owner_id: int) -> None:
         """Tell the kernel whose processes a later `docker exec` starts."""
         key = container_id.encode()
-        if len(key) != self._containers.key_size or not self._containers.put(key, ID.pack(owner_id)):
+        if len(key) != self._containers.key_size or not self._containers.put(key, U32.pack(owner_id)):
             return
         if owner_id != HOST:
             self._registry.expect(owner_id).release = partial(self._containers.delete, key)
@@ -193,8 +192,8 @@ class Owners:
         self.name_births()
         if (role := ids.role_of(owner_id)) in self.interned and not self._registry.owner(owner_id):
             table, make_owner = self.interned[role]
-            for key, (known_id,) in table.items(ID.format):
-                if not self._registry.owner(known_id) and (owner := make_owner(births.c_string(key))):
+            for key, (known_id,) in table.items(U32):
+                if not self._registry.owner(known_id) and (owner := make_owner(c_string(key))):
                     self._registry.name(known_id, owner).release = partial(table.delete, key)
         identity = self._registry.identities[owner_id]
         if identity.owner is None and not identity.pid and role != "host":
@@ -204,7 +203,9 @@ class Owners:
         adoptions, waiting = self.probe.map("adoptions"), iter(changes.items())
         while batch := list(islice(waiting, _ADOPTIONS_AT_ONCE)):
             for process, owner_id in batch:
-                if not adoptions.put(_ADOPTION_KEY.pack(process.start, process.pid), ID.pack(owner_id)):
+                if not adoptions.put(
+                    layouts.ADOPTION_KEY.pack(process.start, process.pid), U32.pack(owner_id)
+                ):
                     self._registry.ledger.drop("identities")
             self._apply_adoptions()
             adoptions.dump(empty=True)
@@ -219,7 +220,7 @@ class Owners:
             return (everything or bool(seen)) and process.owner_id == HOST and process[:2] not in seen
 
         for _ in range(_ADOPTION_PASSES):
-            processes = list(births.decode_processes(self._list_processes()))
+            processes = list(layouts.decode_processes(self._list_processes()))
             if not any(map(undecided, processes)):
                 return
             adoption = Adoption(self._claims, self._registry, self._admit)

@@ -1,11 +1,11 @@
 """CPU, run-queue wait, disk bytes and OOM kills."""
 
-import struct
 import time
 
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.rows import Sink
 from allocscope.kernel.bpf import BpfObject
+from allocscope.kernel.layouts.usage import SETTINGS
 from allocscope.model.metrics import CPU_SECONDS, CPU_WAIT_SECONDS, DISK_READ, DISK_WRITTEN, OOM_KILLS
 from allocscope.signals.counts import CountingProbe
 
@@ -19,7 +19,7 @@ class Usage(CountingProbe):
     hook = "iterator"
 
     def configure(self, probe: BpfObject) -> None:
-        probe.set_constants("settings", struct.pack("Q", time.monotonic_ns()))
+        probe.set_constants("settings", SETTINGS.pack(time.monotonic_ns()))
 
     def start(self) -> None:
         self.probe.attach("charge_at_exit", "charge_at_free")

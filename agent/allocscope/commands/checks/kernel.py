@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from allocscope.collector import KERNEL_PROBES, Collector
+from allocscope.collector import SIGNALS, Collector
 from allocscope.commands.checks.result import Result, from_error, switched_off
 from allocscope.errors import UserError
 from allocscope.kernel import host
@@ -48,14 +48,18 @@ def try_probes(settings: Settings) -> Trial:
     except UserError as error:
         trial.results.append(from_error("probes", "failed", error))
         return trial
-    for kind in KERNEL_PROBES:
-        name, probe = f"{kind.name} probe", probes.get(kind.name)
+    for signal in SIGNALS:
+        name, probe = f"{signal} probe", probes.get(signal)
         if probe is None:
-            trial.results.append(switched_off(name, kind.name))
+            trial.results.append(switched_off(name, signal))
         elif probe.error:
             trial.results.append(from_error(name, "failed", probe.error))
         else:
             trial.results.append(Result(name, "ok", f"attaches with {probe.hook}"))
+            trial.results += [
+                Result(name, "skipped", f"leaves out {metric.name}: {why}")
+                for metric, why in probe.unmeasured.items()
+            ]
     return trial
 
 

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from allocscope.errors import UserError
+
 # Only what keeps a kernel probe from running is `failed`.
 Status = Literal["ok", "warning", "failed", "skipped"]
 
@@ -13,10 +15,8 @@ class Result(NamedTuple):
     remedy: str = ""
 
 
-def from_error(name: str, status: Status, error: object) -> Result:
-    """Splits a UserError's "cause; remedy"."""
-    cause, _, remedy = str(error).partition("; ")
-    return Result(name, status, cause, remedy)
+def from_error(name: str, status: Status, error: UserError) -> Result:
+    return Result(name, status, error.cause, error.remedy)
 
 
 def switched_off(name: str, collector: str) -> Result:

@@ -3,26 +3,23 @@
 import math
 import os
 import select
-import struct
 import time
 from collections import Counter
 from itertools import takewhile
 from typing import NamedTuple
 
 from allocscope.attribution import ids
-from allocscope.attribution.births import c_string
 from allocscope.collector import Collector
 from allocscope.commands import layout
 from allocscope.commands.stacks.profile import EVENTS, KERNEL_SUFFIX, UNKNOWN, Profile, Stack
-from allocscope.commands.stacks.subject import ID, Subject
+from allocscope.commands.stacks.subject import Subject
 from allocscope.commands.stacks.symbols import KERNEL, Image, Symbols
+from allocscope.kernel.layouts import U32, U64, c_string, integers
+from allocscope.kernel.layouts import explain as layouts
 from allocscope.kernel.libbpf import BpfError
 from allocscope.kernel.sampling import sample_every_cpu
 from allocscope.model.owner import Owner
 
-# `struct sample`. Its stacks are unpacked only the first time that they are seen.
-_SAMPLE = struct.Struct("4I16s32s32s1016s512s")
-_IMAGE = struct.Struct("4Q")
 _EVENT_NAMES = tuple(EVENTS)
 MAX_STACKS = 100_000
 # An executor that uses 1% of a core needs a high rate. These odd numbers keep out of step with timers.
@@ -48,7 +45,7 @@ class Recorder:
         self._missed: Counter[str] = Counter()
         self._notes: list[str] = []
         self._rate = _SAMPLES_PER_CPU[(os.cpu_count() or 1) > _MANY_CPUS]
-        settings = struct.pack("2I", subject.pid, subject.owner_id)
+        settings = layouts.SETTINGS.pack(subject.pid, subject.owner_id)
         self._probe = collector.loader.load(
             "explain", lambda probe: probe.set_constants("settings", settings)
         )
@@ -76,8 +73,8 @@ class Recorder:
             self._count(self._take_samples())
         elapsed = time.monotonic() - start
         self._count(self._take_samples())
-        for key, (missed,) in self._probe.map("rations").items("Q16x"):
-            self._missed[_EVENT_NAMES[ID.unpack(key)[0]]] += missed
+        for key, (missed, *_) in self._probe.map("rations").items(layouts.RATION):
+            self._missed[_EVENT_NAMES[U32.unpack(key)[0]]] += missed
 
         stacks: Counter[Stack] = Counter()
         for raw, times in self._counts.items():
@@ -90,13 +87,13 @@ class Recorder:
 
     def _count(self, samples: list[bytes]) -> None:
         for event, owner_id, pid, parent_pid, command, image, parent_image, user, kernel in map(
-            _SAMPLE.unpack, samples
+            layouts.SAMPLE.unpack, samples
         ):
             raw = RawStack(event, owner_id, command, image, user.rstrip(b"\0"), kernel.rstrip(b"\0"))
             if raw in self._counts:
                 self._counts[raw] += 1
             elif self._is_foreign(owner_id):
-                self._ignored.put(ID.pack(owner_id), b"\1")
+                self._ignored.put(U32.pack(owner_id), b"\1")
             elif len(self._counts) >= MAX_STACKS:
                 self._missed[_EVENT_NAMES[event]] += 1
             else:
@@ -122,10 +119,10 @@ class Recorder:
 
 
 def _image(packed: bytes) -> Image:
-    return Image(*_IMAGE.unpack(packed))
+    return Image(*layouts.IMAGE.unpack(packed))
 
 
 def _addresses(stack: bytes) -> list[int]:
     """The innermost first. A return address follows its call, and so can lie in the next function."""
-    words = memoryview(stack + bytes(8 - len(stack) % 8)).cast("Q")
+    words = integers(stack + bytes(8 - len(stack) % 8), U64)
     return [address - bool(depth) for depth, address in enumerate(takewhile(bool, words))]

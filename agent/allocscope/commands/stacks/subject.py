@@ -2,7 +2,6 @@
 
 import re
 import select
-import struct
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,11 +9,11 @@ from allocscope.collector import Collector
 from allocscope.commands.layout import SHORT_ID, owner_name
 from allocscope.errors import UserError
 from allocscope.kernel.descriptors import pidfd_open
+from allocscope.kernel.layouts import U32
+from allocscope.kernel.layouts.owners import IDENTITY
 from allocscope.model.owner import Owner
 from allocscope.model.text import printable
 from allocscope.model.window import Window
-
-ID = struct.Struct("I")
 
 
 class Subject(NamedTuple):
@@ -35,7 +34,7 @@ def parse_target(text: str) -> int | str:
         return int(text)
     if re.fullmatch(r"[0-9a-f][0-9a-f-]{0,35}", text):
         return text
-    raise UserError(f"{text[:40]!r} is neither a PID nor an allocation's id; 'allocscope top' shows both")
+    raise UserError(f"{text[:40]!r} is neither a PID nor an allocation's id", "'allocscope top' shows both")
 
 
 def find_process(pid: int, collector: Collector, names: Window) -> Subject:
@@ -47,10 +46,10 @@ def find_process(pid: int, collector: Collector, names: Window) -> Subject:
         command = Path(f"/proc/{pid}/comm").read_text(errors="replace").removesuffix("\n")
     except (FileNotFoundError, ProcessLookupError):
         raise UserError(
-            f"no process has PID {pid}; if it keeps restarting, give its allocation instead"
+            f"no process has PID {pid}", "if it keeps restarting, give its allocation instead"
         ) from None
-    identity = collector.loader.objects[0].map("identities").get(ID.pack(pidfd))
-    owner_id = ID.unpack_from(identity)[0] if identity else 0
+    identity = collector.loader.objects[0].map("identities").get(U32.pack(pidfd))
+    owner_id = IDENTITY.unpack(identity)[0] if identity else 0
     owner = collector.registry.owner(owner_id) or Owner("host")
     if owner.alloc_id:
         name = owner_name(names.allocation(owner.alloc_id).job_name, owner.task, "")
@@ -69,13 +68,12 @@ def find_allocation(prefix: str, names: Window) -> Subject:
     matches = sorted(alloc_id for alloc_id in known if alloc_id.startswith(prefix))
     if not matches:
         raise UserError(
-            f"no allocation on this host starts with {prefix}; 'allocscope top --by alloc' lists them"
+            f"no allocation on this host starts with {prefix}", "'allocscope top --by alloc' lists them"
         )
     if len(matches) > 1:
         listed = ", ".join(describe(alloc_id, max(SHORT_ID, len(prefix) + 3)) for alloc_id in matches[:3])
         raise UserError(
-            printable(
-                f"{len(matches)} allocations start with {prefix}, such as {listed}; give more of the id"
-            )
+            printable(f"{len(matches)} allocations start with {prefix}, such as {listed}"),
+            "give more of the id",
         )
     return Subject(f"allocation {describe(matches[0])}", alloc_id=matches[0])

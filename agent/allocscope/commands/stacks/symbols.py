@@ -15,8 +15,8 @@ ANSWER_SECONDS = 60
 MAX_OPEN_IMAGES = 32
 _KERNEL_PID = -1
 _NO_BCC = (
-    "explain names functions with BCC, which is not installed; install the package python3-bpfcc (Debian,"
-    " Ubuntu) or python3-bcc (Fedora, RHEL), not 'bcc' from PyPI"
+    "explain names functions with BCC, which is not installed",
+    "install the package python3-bpfcc (Debian, Ubuntu) or python3-bcc (Fedora, RHEL), not 'bcc' from PyPI",
 )
 
 
@@ -57,14 +57,14 @@ class Symbols:
                 env={},
             )
         except FileNotFoundError:
-            raise UserError(_NO_BCC) from None
+            raise UserError(*_NO_BCC) from None
         # Each image that BCC has a cache for, with the pid that it was made from.
         self._open = {KERNEL: _KERNEL_PID}
         self._twins: dict[tuple[int, int], Image] = {}
         self._names: dict[Image, dict[int, str | None]] = {}
 
     def wait_until_ready(self) -> None:
-        self._answer(_NO_BCC)
+        self._answer(*_NO_BCC)
 
     def close(self) -> None:
         self._bcc.kill()
@@ -113,13 +113,13 @@ class Symbols:
         with contextlib.suppress(BrokenPipeError):
             request = [repr(image), self._open[image], addresses]
             print(json.dumps(request), file=self._bcc.stdin, flush=True)
-        return self._answer(f"BCC failed on the files of PID {self._open[image]}; try a newer BCC")
+        return self._answer(f"BCC failed on the files of PID {self._open[image]}", "try a newer BCC")
 
-    def _answer(self, failure: str) -> list[list[str | None]]:
+    def _answer(self, cause: str, remedy: str) -> list[list[str | None]]:
         output = self._bcc.stdout
         assert output
         if not select.select([output], [], [], ANSWER_SECONDS)[0] or not (line := output.readline()):
-            raise UserError(failure)
+            raise UserError(cause, remedy)
         answer: list[list[str | None]] = json.loads(line)
         return answer
 

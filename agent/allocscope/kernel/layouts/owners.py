@@ -1,12 +1,27 @@
 """What the kernel reports about processes, as bpf/owners.bpf.c lays it out."""
 
-import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from allocscope.kernel.layouts import Layout, c_string
+
 BORN_BY_EXEC, BORN_IN_CONTAINER, OPENED_LOG = range(3)
-_BIRTH = struct.Struct("5I4x16s")
-_LISTING = struct.Struct("Q4I16s")
+_BIRTH = Layout(
+    "owners",
+    "birth",
+    kind="I",
+    owner="I",
+    parent="I",
+    pid="I",
+    uid="I",
+    unused="I",
+    command="16s",
+    text="4608s",
+)
+_TEXT = _BIRTH.offset("text")
+_LISTING = Layout("owners", "listing", start="Q", pid="I", parent_pid="I", uid="I", owner="I", command="16s")
+ADOPTION_KEY = Layout("owners", "adoption_key", start="Q", pid="Q")
+IDENTITY = Layout("owners", "identity", owner="I", forked_by_executor="I")
 
 
 class Birth(NamedTuple):
@@ -29,13 +44,9 @@ class Process(NamedTuple):
     command: str
 
 
-def c_string(raw: bytes) -> str:
-    return raw.partition(b"\0")[0].decode(errors="replace")
-
-
 def decode_birth(record: bytes) -> Birth:
-    kind, owner_id, parent_id, pid, uid, command = _BIRTH.unpack_from(record)
-    words = record[_BIRTH.size :].decode(errors="replace").split("\0")
+    kind, owner_id, parent_id, pid, uid, _, command, _ = _BIRTH.unpack_from(record.ljust(_BIRTH.size))
+    words = record[_TEXT:].decode(errors="replace").split("\0")
     return Birth(kind, owner_id, parent_id, pid, uid, c_string(command), words)
 
 

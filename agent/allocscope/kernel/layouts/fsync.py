@@ -1,0 +1,6 @@
+"""The structures of bpf/fsync.bpf.c."""
+
+from allocscope.kernel.layouts import Layout
+
+SETTINGS = Layout("fsync", "settings", duration_bounds="11Q")
+DATABASE = Layout("fsync", "database", holder="I", kind="I", wrote_data="I")

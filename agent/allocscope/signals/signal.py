@@ -1,0 +1,65 @@
+"""What the collector asks of a signal. The module signals/<name>.py defines the signal of that name."""
+
+import importlib
+from collections.abc import Collection, Mapping
+from typing import ClassVar, NamedTuple
+
+from allocscope.attribution.registry import Registry
+from allocscope.kernel.loader import Loader
+from allocscope.model.metrics import Metric
+from allocscope.settings import Settings
+from allocscope.signals.owners import Owners
+
+
+class Context(NamedTuple):
+    loader: Loader
+    registry: Registry
+    owners: Owners
+    settings: Settings
+
+
+class Signal:
+    """Any method may raise: the signal is then down, and its metrics are absent, until it succeeds again."""
+
+    name: ClassVar[str]
+    # How it is attached, for probe_up and `check`.
+    hook = ""
+
+    def __init__(self, context: Context) -> None:
+        """Load what is needed. Older processes have no owner yet."""
+        self.loader, self.registry, self.owners = context.loader, context.registry, context.owners
+        self.ledger = context.registry.ledger
+        self.settings = context.settings
+
+    def attach(self) -> None:
+        """Begin to count. Every process has its owner by now."""
+
+    def read(self) -> None:
+        """Bring the ledger up to date."""
+        raise NotImplementedError
+
+    def tick(self) -> None:
+        """Called every second, for what cannot wait for a reading."""
+
+    def unmeasured(self) -> Mapping[Metric, str]:
+        """Its metrics that cannot be measured on this host now, each with the reason. They are not served."""
+        return {}
+
+    def ids_in_use(self) -> Collection[int]:
+        """Ids that may count again although no process has them."""
+        return ()
+
+    def forget(self, owner_ids: Collection[int]) -> None:
+        """Nothing will count under these ids any more."""
+
+    def close(self) -> None:
+        """Release what the loader does not hold."""
+
+
+def signal_named(name: str) -> type[Signal]:
+    members = vars(importlib.import_module(f"allocscope.signals.{name}")).values()
+    return next(
+        each
+        for each in members
+        if isinstance(each, type) and issubclass(each, Signal) and vars(each).get("name") == name
+    )
