@@ -26,6 +26,10 @@ def consul(version="1.7.3"):
     return _from_conda("consul", version)
 
 
+def podman_driver():
+    return _from_conda("nomad-driver-podman", "0.5.2")
+
+
 def prometheus():
     return _from_debian("prometheus", "prometheus")
 

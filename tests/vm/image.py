@@ -24,6 +24,9 @@ FULL_PACKAGES = [
     *KERNELS.values(),
     *("apparmor", "containernetworking-plugins", "docker.io", "iproute2"),
     *("bpftool", "curl", "libbpf1", "make", "openssl", "python3", "strace"),
+    *("btrfs-progs", "xfsprogs"),
+    # The last four let an ordinary user run Podman.
+    *("crun", "podman", "dbus-user-session", "fuse-overlayfs", "slirp4netns", "uidmap"),
 ]
 TEST_LIBRARIES = ["hypothesis", "prometheus-client", "py-rattler", "pytest", "pytest-timeout", "trustme"]
 # Unpacking these is a third of the build, and a guest has no such hardware.
