@@ -95,6 +95,20 @@ CLIENT_INFO = _plain(
 )
 TASK_STARTS = _owned("task_starts_total", "counter", "Task starts, restarts included.")
 TASK_LOOP_STARTS = _owned("task_loop_starts_total", "counter", "Starts of a task that is in a restart loop.")
+TASK_EXECS = _owned(
+    "task_execs_total",
+    "counter",
+    "Commands run in a task beside its main process: script checks, change_script and alloc exec.",
+    by=TASK_LABELS,
+)
+TASK_EXEC_CPU_SECONDS = _owned(
+    "task_exec_cpu_seconds_total",
+    "counter",
+    "The part of a task's CPU time that those commands and their descendants used.",
+    unit="seconds",
+    probe="usage",
+    by=TASK_LABELS,
+)
 
 CONSUL_REQUESTS = _owned(
     "consul_requests_total",
@@ -217,6 +231,20 @@ ORPHANS = _owned(
     "orphan_processes",
     "gauge",
     "Processes alive a minute after their task ended or their allocation vanished.",
+)
+ORPHAN_INFO = _plain(
+    "orphan_info",
+    "gauge",
+    "Why an owner has orphans: never_started, executor_died, left_cgroup, no_cgroup or abandoned.",
+    *OWNER_LABELS,
+    "cause",
+    level="alloc",
+)
+UNNAMED = _plain(
+    "unnamed_processes",
+    "gauge",
+    "Live helpers and tasks of Nomad's whose allocation could not be established, and why.",
+    *("role", "reason"),
 )
 
 NODE_UPDATE_EVALS = _plain(
