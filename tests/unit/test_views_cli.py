@@ -87,7 +87,7 @@ def test_an_agent_that_restarts_mid_run():
         return host.scrape()
 
     with serving(scrape) as url:
-        result = run("diagnose", "--seconds", "5", "--agent", url)
+        result = run("diagnose", "--agent", url)
     assert (result.returncode, result.stderr) == (0, "")
 
 
@@ -133,9 +133,9 @@ def test_a_senseless_window_is_refused(seconds):
     [
         (b"HTTP/1.0 200 OK\r\n\r\nnode_load1 0.5\n", "is not an allocscope agent"),
         (b"HTTP/1.0 302 Found\r\nLocation: /elsewhere\r\n\r\n", "answered HTTP 302"),
-        (b"HTTP/1.0 200 OK\r\nContent-Length: 999\r\n\r\nallocscope_build_info 1\n", "broke off"),
-        (b"HTTP/1.0 200 OK\r\n\r\n" + b"#" * 2000, "sent over"),
-        (b"SSH-2.0-OpenSSH\r\n", "broke off"),
+        (b"HTTP/1.0 200 OK\r\nContent-Length: 999\r\n\r\nallocscope_build_info 1\n", "no complete answer"),
+        (b"HTTP/1.0 200 OK\r\n\r\n" + b"#" * 2000, "more than"),
+        (b"SSH-2.0-OpenSSH\r\n", "no complete answer"),
     ],
     ids=["exporter", "redirect", "cut short", "endless", "not HTTP"],
 )

@@ -1,17 +1,15 @@
 """A read-only client for Nomad's HTTP API. With no proxy and no redirects, a token goes to one place only."""
 
 import contextlib
-import http.client
-import socket
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
 import msgspec
 
-from allocscope import __version__
-from allocscope.errors import UserError
+from allocscope.net.client import CHUNK_BYTES, HttpClient, Response, TimedOut, Unreachable
+from allocscope.net.client import RequestError as ApiError
+from allocscope.net.credentials import SettingNames
 from allocscope.nomad.settings import Settings
 
 __all__ = [
@@ -30,23 +28,10 @@ __all__ = [
 T = TypeVar("T")
 Params = Mapping[str, str | int]
 
-CHUNK_BYTES = 64 * 1024
 # What is held at once: a whole reply, or a few rows of a list.
 MAX_HELD_BYTES = 32 * 1024 * 1024
 MAX_LIST_BYTES = 2 * 1024**3
 MAX_PAGES = 10_000
-
-
-class ApiError(UserError):
-    """Its text never holds a credential or any part of a reply."""
-
-
-class Unreachable(ApiError):
-    """No connection, a failed TLS handshake, or no complete answer."""
-
-
-class TimedOut(Unreachable):
-    """No complete answer in time."""
 
 
 class Forbidden(ApiError):
@@ -83,29 +68,21 @@ class Client:
         self.settings = settings
         self.endpoint = settings.endpoint()
         self.timeout = timeout
-        self._headers = {"User-Agent": f"allocscope/{__version__}", **settings.headers()}
-        self._connection = http.client.HTTPConnection(
-            *(("localhost", 80) if self.endpoint.scheme == "unix" else self.endpoint[1:3])
+        names = SettingNames(
+            "NOMAD_ADDR",
+            "NOMAD_CAPATH" if settings.ca_path and not settings.ca_cert else "NOMAD_CACERT",
+            "NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY",
+            "NOMAD_TLS_SERVER_NAME",
         )
-        self._connection.auto_open = False
-        self._socket: socket.socket | None = None
-        self._closed = False
-        self._tls = None
-        self._closed_errors: tuple[type[OSError], ...] = (ConnectionError,)
-        if self.endpoint.scheme == "https":
-            from allocscope.nomad import tls
-
-            self._tls = tls
-            self._closed_errors += (tls.Closed,)
-            tls.context(settings)
+        self._nomad = f"Nomad at {self.endpoint}"
+        self._http = HttpClient(
+            self._nomad, self.endpoint, names, settings.certificates(), settings.headers(), timeout
+        )
 
     def get(self, path: str, shape: type[T], params: Params | None = None, *, wait: float = 0) -> Reply[T]:
         """One object. With `wait` (seconds) and an `index` in `params`, this is a blocking query."""
-        with self._request(path, params or {}, wait) as (response, chunks):
-            body = bytearray()
-            for chunk in chunks:
-                body += chunk
-                self._bound(path, len(body), MAX_HELD_BYTES)
+        with self._request(path, params or {}, wait) as response:
+            body = response.read(MAX_HELD_BYTES)
             return _reply(msgspec.json.decode(body, type=shape), response, len(body))
 
     def page(
@@ -143,11 +120,7 @@ class Client:
 
     def close(self) -> None:
         """Ends the client for good. Another thread may call it, to cut a blocking query short."""
-        self._closed = True
-        if sock := self._socket:
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(sock, socket.SHUT_RDWR)
-            sock.close()
+        self._http.close()
 
     def _follow_pages(
         self, path: str, row: type[T], take: Callable[[T], None], params: Params, wait: float
@@ -157,9 +130,9 @@ class Client:
         size = 0
         while True:
             size_before = size
-            with self._request(path, params, wait) as (response, chunks):
+            with self._request(path, params, wait) as response:
                 rows = _Rows(row)
-                for chunk in chunks:
+                for chunk in response.chunks():
                     size += len(chunk)
                     for each in rows.feed(chunk):
                         take(each)
@@ -172,124 +145,57 @@ class Client:
             if not reply.next_token:
                 return
             if reply.next_token in tokens or len(tokens) >= MAX_PAGES:
-                raise ApiError(f"Nomad at {self.endpoint} pages {path} without end")
+                raise ApiError(f"{self._nomad} pages {path} without end")
             tokens.add(reply.next_token)
             params["next_token"], wait = reply.next_token, 0
             params.pop("index", None)
 
     def _bound(self, path: str, size: int, limit: int) -> None:
         if size > limit:
-            raise ApiError(f"Nomad at {self.endpoint} answers {path} with more than {limit >> 20} MiB")
+            raise ApiError(f"{self._nomad} answers {path} with more than {limit >> 20} MiB")
 
     @contextlib.contextmanager
-    def _request(
-        self, path: str, params: Params, wait: float
-    ) -> Iterator[tuple[http.client.HTTPResponse, Iterator[bytes]]]:
+    def _request(self, path: str, params: Params, wait: float) -> Iterator[Response]:
         query: dict[str, str | int] = {"stale": "", **params}
         if self.settings.region:
             query["region"] = self.settings.region
         if wait:
             query["wait"] = f"{round(wait * 1000)}ms"
-        # Nomad lengthens a wait by up to a sixteenth.
-        patience = self.timeout + wait * 17 / 16
-        response = None
+        target = f"{path}?{urlencode(query, quote_via=quote)}"
         try:
-            response = self._send(f"{path}?{urlencode(query, quote_via=quote)}", patience)
-            self._check_status(path, response)
-            yield response, self._chunks(response)
-            response.close()
-        except BaseException as error:
-            if response:
-                response.close()
-            self._connection.close()
-            if explained := self._explain(path, error):
-                raise explained from None
-            raise
+            # Nomad lengthens a wait by up to a sixteenth.
+            with self._http.request(target, wait=wait * 17 / 16) as response:
+                self._check_status(path, response)
+                yield response
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            problem = f"{self._nomad} answers {path} with something other than the expected JSON"
+            raise ApiError(problem) from None
 
-    def _send(self, target: str, patience: float) -> http.client.HTTPResponse:
-        reused = self._connection.sock is not None
-        try:
-            if self._closed:
-                raise ConnectionAbortedError
-            if not reused:
-                self._connect()
-            self._connection.sock.settimeout(patience)
-            self._connection.request("GET", target, headers=self._headers)
-            return self._connection.getresponse()
-        except self._closed_errors:
-            # The other side may have closed a connection that lay idle.
-            if not reused:
-                raise
-        self._connection.close()
-        return self._send(target, patience)
-
-    def _connect(self) -> None:
-        scheme, host, port, _ = self.endpoint
-        context = self._tls.context(self.settings) if self._tls else None
-        if scheme == "unix":
-            self._connection.sock = sock = socket.socket(socket.AF_UNIX)
-            sock.settimeout(self.timeout)
-            sock.connect(host)
-        else:
-            self._connection.sock = sock = socket.create_connection((host, port), self.timeout)
-        if context:
-            name = self.settings.tls_server_name or host
-            self._connection.sock = sock = context.wrap_socket(sock, server_hostname=name)
-        self._socket = sock
-
-    def _chunks(self, response: http.client.HTTPResponse) -> Iterator[bytes]:
-        deadline = time.monotonic() + self.timeout
-        if self._connection.sock:
-            self._connection.sock.settimeout(self.timeout)
-        while chunk := response.read1(CHUNK_BYTES):
-            # A long reply earns more time, at 100 KB a second; one that only drips does not.
-            deadline += len(chunk) / 100_000
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            yield chunk
-
-    def _check_status(self, path: str, response: http.client.HTTPResponse) -> None:
+    def _check_status(self, path: str, response: Response) -> None:
         status = response.status
         if status == 200:
             return
-        said = f"Nomad at {self.endpoint} answers {status} to {path}"
-        body = response.read1(200)
+        said = f"{self._nomad} answers {status} to {path}"
+        body = next(response.chunks(), b"")[:200]
         # Before 1.6, an unknown token gets a 500.
         if status in (401, 403) or b"ACL token not found" in body or b"ACL token expired" in body:
             remedy = (
                 "the token is unknown or lacks a capability" if self.settings.token else "set NOMAD_TOKEN"
             )
-            raise Forbidden(f"{said}", f"{remedy}")
+            raise Forbidden(said, remedy)
         if status == 404:
             raise NotFound(said)
         if status == 429:
-            error = Throttled(f"{said}", "it is limiting requests or connections from this host")
-            error.retry_after = _number(response.getheader("Retry-After", ""))
+            error = Throttled(said, "it is limiting requests or connections from this host")
+            error.retry_after = response.number("Retry-After")
             raise error
         if 300 <= status < 400:
-            raise ApiError(f"{said}", "redirects are not followed, so set NOMAD_ADDR to the final address")
+            raise ApiError(said, "redirects are not followed, so set NOMAD_ADDR to the final address")
         if b"HTTP request to an HTTPS server" in body:
-            raise ApiError(f"{said}", "it speaks TLS, so set NOMAD_ADDR to https:// and NOMAD_CACERT")
+            raise ApiError(said, "it speaks TLS, so set NOMAD_ADDR to https:// and NOMAD_CACERT")
         if b"No path to region" in body:
-            raise ApiError(f"{said}", f"it knows no region {self.settings.region!r}, so check NOMAD_REGION")
+            raise ApiError(said, f"it knows no region {self.settings.region!r}, so check NOMAD_REGION")
         raise ApiError(said)
-
-    def _explain(self, path: str, error: BaseException) -> ApiError | None:
-        nomad = f"Nomad at {self.endpoint}"
-        if self._tls and (text := self._tls.explain(error, nomad)):
-            return Unreachable(*text)
-        match error:
-            case TimeoutError():
-                return TimedOut(f"{nomad} did not answer {path} within {self.timeout:g} s")
-            case OSError():
-                return Unreachable(
-                    f"cannot reach {nomad}: {error.strerror or 'connection closed'}", "check NOMAD_ADDR"
-                )
-            case http.client.HTTPException():
-                return Unreachable(f"{nomad} gave no complete HTTP answer to {path}", "check NOMAD_ADDR")
-            case msgspec.DecodeError() | UnicodeDecodeError() | RecursionError():
-                return ApiError(f"{nomad} answers {path} with something other than the expected JSON")
-        return None
 
 
 class _Rows(Generic[T]):
@@ -321,10 +227,5 @@ class _Rows(Generic[T]):
         return self._decoder.decode(self.text) or []
 
 
-def _number(text: str) -> int:
-    return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 else 0
-
-
-def _reply(value: T, response: http.client.HTTPResponse, size: int) -> Reply[T]:
-    index = _number(response.getheader("X-Nomad-Index", ""))
-    return Reply(value, index, response.getheader("X-Nomad-NextToken", ""), size)
+def _reply(value: T, response: Response, size: int) -> Reply[T]:
+    return Reply(value, response.number("X-Nomad-Index"), response.headers.get("X-Nomad-NextToken", ""), size)

@@ -1,32 +1,20 @@
 """Where Nomad's API is and how to prove who we are: the NOMAD_* variables, as Nomad's CLI reads them."""
 
-import base64
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, Self
-from urllib.parse import unquote, urlsplit
+from typing import Self
 
 from msgspec import Struct
 
 from allocscope.errors import UserError
+from allocscope.net.address import Address
+from allocscope.net.credentials import Certificates, basic_authorization
 
 DEFAULT_ADDRESS = "http://127.0.0.1:4646"
 TOKEN_CREDENTIAL = "nomad-token"
 # The spellings of Go's strconv.ParseBool.
 _TRUE = ("1", "t", "T", "true", "TRUE", "True")
 _FALSE = ("", "0", "f", "F", "false", "FALSE", "False")
-
-
-class Endpoint(NamedTuple):
-    scheme: str
-    # For unix://, the socket's path.
-    host: str
-    port: int = 0
-    basic_auth: str = ""
-
-    def __repr__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"unix://{self.host}" if self.scheme == "unix" else f"{self.scheme}://{host}:{self.port}"
 
 
 class Settings(Struct, frozen=True):
@@ -67,21 +55,19 @@ class Settings(Struct, frozen=True):
             skip_verify=get("SKIP_VERIFY") in _TRUE,
         )
 
-    def endpoint(self) -> Endpoint:
+    def endpoint(self) -> Address:
         if self.address.startswith("unix://") and (path := self.address.removeprefix("unix://")):
-            return Endpoint("unix", path)
+            return Address("unix", path)
         try:
-            url = urlsplit(self.address)
-            if url.scheme in ("http", "https") and url.hostname and _is_one_word(self.address):
-                url.hostname.encode("idna")
-                auth = f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else ""
-                port = url.port or (443 if url.scheme == "https" else 80)
-                return Endpoint(url.scheme, url.hostname, port, auth)
+            return Address.parse(self.address)._replace(path="")
         except ValueError:
-            pass
-        raise UserError(
-            "NOMAD_ADDR is not an address", "write http://HOST:PORT, https://HOST:PORT or unix:///PATH"
-        )
+            raise UserError(
+                "NOMAD_ADDR is not an address", "write http://HOST:PORT, https://HOST:PORT or unix:///PATH"
+            ) from None
+
+    def certificates(self) -> Certificates:
+        files = self.ca_cert, self.ca_path, self.client_cert, self.client_key
+        return Certificates(*files, self.tls_server_name, self.skip_verify)
 
     def headers(self) -> dict[str, str]:
         headers = {}
@@ -91,9 +77,8 @@ class Settings(Struct, frozen=True):
                     "the Nomad token holds spaces or unusual characters", "give its Secret ID alone"
                 )
             headers["X-Nomad-Token"] = self.token
-        if auth := self.http_auth or self.endpoint().basic_auth:
-            pair = auth if ":" in auth else f"{auth}:"
-            headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+        if self.http_auth:
+            headers["Authorization"] = basic_authorization(self.http_auth)
         return headers
 
 

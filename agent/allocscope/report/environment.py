@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -11,6 +11,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from allocscope.errors import UserError
+from allocscope.net.credentials import read_secret
 from allocscope.nomad.api import Settings
 from allocscope.report import options
 from allocscope.report.transport import Endpoint
@@ -53,9 +54,6 @@ def resolve(name: str, args: argparse.Namespace, environ: Mapping[str, str]) -> 
         "NOMAD_CLIENT_CERT": args.nomadTLSCertFilename,
         "NOMAD_CLIENT_KEY": args.nomadTLSKeyFilename,
         "PROMETHEUS_ADDR": args.prometheusHost,
-        "PROMETHEUS_CACERT": args.prometheus_ca,
-        "PROMETHEUS_CLIENT_CERT": args.prometheus_cert,
-        "PROMETHEUS_CLIENT_KEY": args.prometheus_key,
     }
     variables |= {key: fill(value) for key, value in flags.items() if value}
     if parts := re.fullmatch(r"([^/]*//[^/]*)(/.*)", args.prometheusHost or ""):
@@ -66,17 +64,30 @@ def resolve(name: str, args: argparse.Namespace, environ: Mapping[str, str]) -> 
     # The script's defaults name the certificate .key and the key .crt, and its users' files may follow them.
     if b"CERTIFICATE" not in _pem(nomad.client_cert) and b"CERTIFICATE" in _pem(nomad.client_key):
         nomad = replace(nomad, client_cert=nomad.client_key, client_key=nomad.client_cert)
-    token_file = fill(args.prometheus_token_file)
-    prometheus = Endpoint(
-        address=variables.get("PROMETHEUS_ADDR") or options.LOCAL_PROMETHEUS,
-        token=_token(token_file) if token_file else variables.get("PROMETHEUS_TOKEN", ""),
-        http_auth=variables.get("PROMETHEUS_HTTP_AUTH", ""),
-        headers={key: fill(value) for key, value in args.prometheus_header or ()},
-        ca_cert=variables.get("PROMETHEUS_CACERT", ""),
-        client_cert=variables.get("PROMETHEUS_CLIENT_CERT", ""),
-        client_key=variables.get("PROMETHEUS_CLIENT_KEY", ""),
-    )
+    prometheus = prometheus_endpoint(args, variables, fill)
     return Environment(nomad, prometheus, {key: fill(value) for key, value in args.prometheus_label or ()})
+
+
+def prometheus_endpoint(
+    args: argparse.Namespace, variables: Mapping[str, str], fill: Callable[[str], str] = str
+) -> Endpoint:
+    """From the --prometheus-* flags, or else the PROMETHEUS_* variables."""
+
+    def setting(flag: str | None, variable: str) -> str:
+        return fill(flag) if flag else variables.get(f"PROMETHEUS_{variable}", "").strip()
+
+    token = setting(None, "TOKEN")
+    if args.prometheus_token_file:
+        token = read_secret(fill(args.prometheus_token_file), "the Prometheus token in")
+    return Endpoint(
+        address=setting(None, "ADDR") or options.LOCAL_PROMETHEUS,
+        token=token,
+        http_auth=setting(None, "HTTP_AUTH"),
+        headers={key: fill(value) for key, value in args.prometheus_header or ()},
+        ca_cert=setting(args.prometheus_ca, "CACERT"),
+        client_cert=setting(args.prometheus_cert, "CLIENT_CERT"),
+        client_key=setting(args.prometheus_key, "CLIENT_KEY"),
+    )
 
 
 def _pem(path: str) -> bytes:
@@ -85,13 +96,3 @@ def _pem(path: str) -> bytes:
         return Path(path).read_bytes()
     except OSError:
         return b""
-
-
-def _token(path: str) -> str:
-    try:
-        token = Path(path).read_text(encoding="utf-8-sig", errors="replace").strip()
-    except OSError as error:
-        raise UserError(f"cannot read the Prometheus token in {path}: {error.strerror}") from None
-    if not (token and token.isascii() and token.isprintable()):
-        raise UserError(f"{path} holds no Prometheus token", "save the token alone, as one line of UTF-8")
-    return token

@@ -1,23 +1,20 @@
 """One request to Prometheus's HTTP API: credentials, TLS, and what a failure calls for."""
 
-import base64
-import gzip
-import http.client
+import contextlib
 import re
-import socket
-import ssl
-import urllib.error
+import threading
 import urllib.request
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import IO
-from urllib.parse import quote, unquote, urlencode, urlsplit
+from functools import partial
+from urllib.parse import urlencode
 
 import msgspec
 
-from allocscope import __version__
 from allocscope.errors import UserError
+from allocscope.net.address import Address
+from allocscope.net.client import BrokeOff, HttpClient, Oversized, Response, TimedOut, Unreachable
+from allocscope.net.credentials import Certificates, SettingNames, basic_authorization
 
 MAX_REPLY_BYTES = 128 * 1024 * 1024
 # How Prometheus, Thanos, Mimir and VictoriaMetrics refuse a query for its size.
@@ -60,77 +57,65 @@ class _Failure(msgspec.Struct):
     error: str
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would hand the credentials to whichever host a redirect names."""
-
-    def redirect_request(self, *_: object) -> None:
-        return None
-
-
 class Transport:
-    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+    """Each thread that uses it keeps a connection of its own. `flag` is what gave the address."""
+
+    def __init__(self, endpoint: Endpoint, timeout: float, flag: str = "-ph") -> None:
         self.timeout = timeout
         try:
-            url = urlsplit(endpoint.address)
-            if url.scheme not in ("http", "https") or url.query or url.fragment or url.port == 0:
+            if re.search("[?#]", endpoint.address):
                 raise ValueError
-            # This is a password with a slash in it, which must not pass for a host and be shown.
-            if "@" in url.path:
-                raise ValueError
-            if not re.fullmatch(r"[\w.:-]+", (url.hostname or "").encode("idna").decode()):
-                raise ValueError
+            address = Address.parse(endpoint.address)
         except ValueError:
             raise UserError(
-                "the address of Prometheus is not http[s]://HOST[:PORT][/PATH]", "check -ph"
+                "the address of Prometheus is not http[s]://HOST[:PORT][/PATH]", f"check {flag}"
             ) from None
-        path = quote(url.path.rstrip("/").removesuffix("/api/v1"), safe="/%:")
-        self.base = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{path}"
+        address = address._replace(path=address.path.removesuffix("/api/v1"))
+        self.base = str(address)
         self.name = f"Prometheus at {self.base}"
-
-        in_address = f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else ""
-        self._headers = _headers(endpoint, endpoint.http_auth or in_address)
-        local = url.hostname in ("127.0.0.1", "::1", "localhost")
+        headers = _headers(endpoint, endpoint.http_auth or address.login)
+        self._secrets = [text for text in (*headers.values(), endpoint.token) if len(text) > 7]
         # On one machine, compressing a reply takes longer than sending it.
-        if not local:
-            self._headers["Accept-Encoding"] = "gzip"
-        self._opener = urllib.request.build_opener(
-            _NoRedirects,
-            urllib.request.ProxyHandler({} if local else None),
-            urllib.request.HTTPSHandler(context=_tls_context(endpoint) if url.scheme == "https" else None),
+        if not address.is_local:
+            headers["Accept-Encoding"] = "gzip"
+        names = SettingNames(flag, "--prometheus-ca", "--prometheus-cert and --prometheus-key")
+        files = Certificates(endpoint.ca_cert, cert_file=endpoint.client_cert, key_file=endpoint.client_key)
+        self._connect = partial(
+            HttpClient, self.name, address, names, files, headers, timeout, _proxy(address)
         )
-        self._secrets = [text for text in (*self._headers.values(), endpoint.token) if len(text) > 7]
+        self._own = threading.local()
+        self._own.client = self._connect()
 
     def post(self, path: str, form: Mapping[str, str | int]) -> bytes:
-        body = urlencode(form, errors="replace").encode()
-        request = urllib.request.Request(f"{self.base}/api/v1/{path}", body, self._headers)
+        if not hasattr(self._own, "client"):
+            self._own.client = self._connect()
+        client: HttpClient = self._own.client
         try:
-            try:
-                response = self._opener.open(request, timeout=self.timeout)
-            except urllib.error.HTTPError as refusal:
-                with refusal:
-                    raise self._refused(refusal) from None
-            with response:
-                reply = _read(response, response.headers.get("Content-Encoding"), MAX_REPLY_BYTES + 1)
-                if len(reply) > MAX_REPLY_BYTES:
-                    raise TooLarge(f"{self.name} answers with more than {MAX_REPLY_BYTES >> 20} MiB")
-                if response.length:
-                    raise EOFError
-                return reply
-        except urllib.error.URLError as error:
-            raise self._broken(error.reason, connected=False) from None
-        except (OSError, EOFError, zlib.error, http.client.HTTPException) as error:
-            raise self._broken(error, connected=True) from None
+            with client.request(f"/api/v1/{path}", urlencode(form, errors="replace").encode()) as response:
+                if response.status >= 300:
+                    raise self._refused(response)
+                return response.read(MAX_REPLY_BYTES)
+        except Oversized as error:
+            raise TooLarge(error.cause) from None
+        except TimedOut as error:
+            raise TooSlow(error.cause, "raise --timeout") from None
+        except BrokeOff as error:
+            raise Busy(error.cause, error.remedy) from None
+        except Unreachable as error:
+            raise PrometheusError(error.cause, error.remedy) from None
 
-    def _refused(self, refusal: urllib.error.HTTPError) -> PrometheusError:
-        status = refusal.code
+    def _refused(self, refusal: Response) -> PrometheusError:
+        status = refusal.status
         said = f"{self.name} answers {status}"
         if status in (401, 403):
-            return PrometheusError(f"{said}", "check PROMETHEUS_TOKEN, PROMETHEUS_HTTP_AUTH and the headers")
+            return PrometheusError(said, "check PROMETHEUS_TOKEN, PROMETHEUS_HTTP_AUTH and the headers")
         if status in (404, 405):
-            return PrometheusError(f"{said}", "check the path in its address")
+            return PrometheusError(said, "check the path in its address")
         if status < 400:
-            return PrometheusError(f"{said}", "redirects are not followed, so give the final address")
-        body = _read(refusal, refusal.headers.get("Content-Encoding"), 1024 * 1024)
+            return PrometheusError(said, "redirects are not followed, so give the final address")
+        body = b""
+        with contextlib.suppress(Oversized):
+            body = refusal.read(1024 * 1024)
         try:
             reason = msgspec.json.decode(body, type=_Failure).error
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -145,8 +130,7 @@ class Transport:
         if status != 429 and status < 500:
             return PrometheusError(said)
         busy = Busy(said)
-        if re.fullmatch(r"[0-9]{1,9}", wait := refusal.headers.get("Retry-After", "")):
-            busy.retry_after = int(wait)
+        busy.retry_after = refusal.number("Retry-After")
         return busy
 
     def quote(self, text: str) -> str:
@@ -156,52 +140,30 @@ class Transport:
         text = " ".join(text.split())
         return text if len(text) <= 200 else f"{text[:60]}...{text[-137:]}"
 
-    def _broken(self, error: object, *, connected: bool) -> PrometheusError:
-        match error:
-            case ssl.SSLCertVerificationError():
-                reason = error.verify_message.rstrip(".")
-                return PrometheusError(f"cannot verify {self.name}: {reason}", "check --prometheus-ca")
-            case ssl.SSLError():
-                return PrometheusError(
-                    f"TLS with {self.name} failed", "check its scheme and --prometheus-cert"
-                )
-            case TimeoutError() if connected:
-                return TooSlow(f"{self.name} did not answer within {self.timeout:g} s; raise --timeout")
-            case OSError() if not connected and not isinstance(error, ConnectionResetError | BrokenPipeError):
-                reason = (
-                    "unknown host" if isinstance(error, socket.gaierror) else error.strerror or "timed out"
-                )
-                return PrometheusError(f"cannot reach {self.name}: {reason}", "check -ph")
-        return Busy(f"{self.name} gave no complete answer")
 
-
-def _read(stream: IO[bytes], encoding: str | None, limit: int) -> bytes:
-    return gzip.GzipFile(fileobj=stream).read(limit) if encoding == "gzip" else stream.read(limit)
+def _proxy(address: Address) -> Address | None:
+    """What HTTP_PROXY, HTTPS_PROXY and NO_PROXY ask for."""
+    text = urllib.request.getproxies().get(address.scheme)
+    if not text or address.is_local or urllib.request.proxy_bypass(address.authority):
+        return None
+    try:
+        return Address.parse(text if "://" in text else f"http://{text}")
+    except ValueError:
+        raise UserError(
+            f"{address.scheme.upper()}_PROXY is not an address", "write http://HOST:PORT"
+        ) from None
 
 
 def _headers(endpoint: Endpoint, http_auth: str) -> dict[str, str]:
-    headers = {"User-Agent": f"allocscope/{__version__}"}
+    headers = {}
     if endpoint.token and http_auth:
         raise UserError("Prometheus has both a token and a password", "give one of them")
     if endpoint.token:
         headers["Authorization"] = f"Bearer {endpoint.token.removeprefix('Bearer ')}"
     elif http_auth:
-        headers["Authorization"] = f"Basic {base64.b64encode(http_auth.encode()).decode()}"
+        headers["Authorization"] = basic_authorization(http_auth)
     headers |= endpoint.headers
     for name, value in headers.items():
         if not (value.isascii() and value.isprintable()):
             raise UserError(f"the {name} header for Prometheus holds a line break or is not ASCII")
     return headers
-
-
-def _tls_context(endpoint: Endpoint) -> ssl.SSLContext:
-    files = endpoint.ca_cert
-    try:
-        context = ssl.create_default_context(cafile=endpoint.ca_cert or None)
-        if files := endpoint.client_cert:
-            # Without a password OpenSSL would ask the terminal for that of an encrypted key.
-            context.load_cert_chain(endpoint.client_cert, endpoint.client_key or None, password="")
-    except OSError as error:
-        reason = "give matching, unencrypted PEM files" if isinstance(error, ssl.SSLError) else error.strerror
-        raise UserError(f"cannot load {files} for Prometheus: {reason}") from None
-    return context

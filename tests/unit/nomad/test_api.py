@@ -44,7 +44,7 @@ def failure(kind, call):
     [
         ("", "http://127.0.0.1:4646"),
         (" https://nomad.example:4646/\r\n", "https://nomad.example:4646"),
-        ("HTTPS://nomad.example", "https://nomad.example:443"),
+        ("HTTPS://nomad.example", "https://nomad.example"),
         (f"http://user:{SECRET}@[::1]:1", "http://[::1]:1"),
         ("unix:///run/api.sock", "unix:///run/api.sock"),
     ],

@@ -1,6 +1,5 @@
 """allocscope's own side: the address it serves on, an agent that already runs, and what `explain` needs."""
 
-import argparse
 import contextlib
 
 from allocscope.commands import source
@@ -36,7 +35,7 @@ def check_address(settings: Settings) -> Result:
 def _scrape(address: str) -> Sample | None:
     host = "127.0.0.1" if address.startswith(":") else ""
     try:
-        agent = source.Agent(argparse.Namespace(agent=f"http://{host}{address}"))
+        agent = source.Agent(f"http://{host}{address}")
         sample = parse(agent.scrape(), 0)
     except UserError:
         return None

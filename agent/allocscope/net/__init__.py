@@ -1,0 +1,1 @@
+"""The one HTTP and TLS client, for Nomad, Prometheus and the agent."""
