@@ -68,6 +68,7 @@ HELPER(1, void *, bpf_map_lookup_elem, void *map, const void *key);
 HELPER(2, long, bpf_map_update_elem, void *map, const void *key, const void *value, u64 flags);
 HELPER(3, long, bpf_map_delete_elem, void *map, const void *key);
 HELPER(5, u64, bpf_ktime_get_ns, void);
+HELPER(7, u32, bpf_get_prandom_u32, void);
 HELPER(26, long, bpf_skb_load_bytes, const void *packet, u32 offset, void *to, u32 size);
 HELPER(107, void *, bpf_sk_storage_get, void *map, void *socket, void *initial, u64 flags);
 HELPER(112, long, bpf_probe_read_user, void *to, u32 size, const void *from);
@@ -79,6 +80,7 @@ HELPER(130, long, bpf_ringbuf_output, void *ring, void *data, u64 size, u64 flag
 HELPER(156, void *, bpf_task_storage_get, void *map, struct task_struct *task, void *initial, u64 flags);
 HELPER(158, struct task_struct *, bpf_get_current_task_btf, void);
 HELPER(162, struct socket *, bpf_sock_from_file, struct file *file);
+HELPER(164, long, bpf_for_each_map_elem, void *map, void *callback, void *context, u64 flags);
 
 #define COUNTER(name) MAP(name, MAP_ARRAY, u32, u64, 1, 0)
 

@@ -29,7 +29,7 @@ def test_collectors_are_switched_off_either_way():
     given = parse(
         "--no-collector.usage", ALLOCSCOPE_NO_COLLECTOR_EVALS="True", ALLOCSCOPE_NO_COLLECTOR_FSYNC="0"
     )
-    assert given.collectors == {"consul", "fsync", "procscan", "statedb"}
+    assert given.collectors == settings.Settings().collectors - {"usage", "evals"}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from allocscope.kernel.libbpf import RING_CALLBACK, libbpf, pointer, status
 
 OBJECTS = Path(__file__).parent / "objects" / os.uname().machine
 _BATCH_ROWS = 512
+_ITERATOR_OPTIONS = struct.Struct("NPI4x")  # struct bpf_iter_attach_opts
 _RECURSION_MISSES = struct.Struct("208xQ")  # in struct bpf_prog_info
 
 
@@ -140,9 +141,13 @@ class BpfObject:
         finally:
             os.close(descriptor)
 
-    def iterator(self, program: str) -> Callable[[], bytes]:
+    def iterator(self, program: str, *, only_thread: int = 0) -> Callable[[], bytes]:
         """A function that runs the iterator once and returns what it wrote."""
-        link = self.keep_link(libbpf().bpf_program__attach(self.programs[program]), program)
+        thread = ctypes.c_uint32(only_thread)
+        options = _ITERATOR_OPTIONS.pack(
+            _ITERATOR_OPTIONS.size, ctypes.addressof(thread), ctypes.sizeof(thread)
+        )
+        link = self.keep_link(libbpf().bpf_program__attach_iter(self.programs[program], options), program)
         link_fd = libbpf().bpf_link__fd(link)
 
         def run() -> bytes:

@@ -28,6 +28,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_program__set_attach_target": (c_int, c_void_p, c_int, c_char_p),
     "bpf_program__attach": (c_void_p, c_void_p),
     "bpf_program__attach_cgroup": (c_void_p, c_void_p, c_int),
+    "bpf_program__attach_iter": (c_void_p, c_void_p, c_char_p),
     "bpf_program__attach_perf_event": (c_void_p, c_void_p, c_int),
     "bpf_link__fd": (c_int, c_void_p),
     "bpf_link__destroy": (c_int, c_void_p),

@@ -247,6 +247,34 @@ UNNAMED = _plain(
     *("role", "reason"),
 )
 
+TCP_SENT = _owned("tcp_sent_bytes_total", "counter", "TCP payload sent.", unit="bytes", probe="tcp")
+TCP_RECEIVED = _owned(
+    "tcp_received_bytes_total", "counter", "TCP payload received.", unit="bytes", probe="tcp"
+)
+API_REQUEST_BYTES = _owned(
+    "agent_api_request_bytes_total",
+    "counter",
+    "TCP payload sent to a Nomad agent's HTTP API, by caller.",
+    "port",
+    unit="bytes",
+    probe="tcp",
+)
+API_RESPONSE_BYTES = _owned(
+    "agent_api_response_bytes_total",
+    "counter",
+    "TCP payload received from a Nomad agent's HTTP API, by caller.",
+    "port",
+    unit="bytes",
+    probe="tcp",
+)
+API_CONNECTIONS_OPENED = _owned(
+    "agent_api_connections_opened_total",
+    "counter",
+    "Connections opened to a Nomad agent's HTTP API, by caller.",
+    "port",
+    probe="tcp",
+)
+
 NODE_UPDATE_EVALS = _plain(
     "node_update_evals_total",
     "counter",

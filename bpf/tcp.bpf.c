@@ -1,0 +1,322 @@
+/*
+ * TCP payload by owner, from the sockets' own counters, so that no packet pays. A socket belongs to whoever
+ * connected it or listened for it. What a Nomad agent's listeners accept is charged to the caller as well.
+ */
+enum { SENT, RECEIVED, ACCEPTED };
+#define COLUMNS 3
+#define MAX_ROWS 16384
+#include "counts.h"
+
+struct settings {
+	u32 remote; /* the owner of callers that are not on this host */
+};
+SETTINGS(struct settings settings);
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+struct in6_addr___tcp {
+	union {
+		u32 u6_addr32[4];
+	} in6_u;
+};
+struct sock_common___tcp {
+	u32 skc_rcv_saddr;
+	u16 skc_dport, skc_num, skc_family;
+	struct {
+		struct net *net;
+	} skc_net;
+	struct in6_addr___tcp skc_v6_rcv_saddr;
+	unsigned long skc_flags;
+};
+struct socket___tcp {
+	short type;
+};
+struct tcp_sock___counters {
+	u32 snd_una, snd_nxt, rcv_nxt;
+	u64 bytes_sent, bytes_retrans, bytes_received;
+};
+#pragma clang attribute pop
+
+enum { ESTABLISHED = 1, SYN_SENT = 2, SYN_RECV = 3, CLOSE = 7, LISTEN = 10 };
+enum { STREAM = 1, PROTOCOL_TCP = 6, FAMILY_IPV6 = 10, FIN_RECEIVED = 1 << 1 };
+enum { NOMAD_RPC_PORT = 4647, NOMAD_GOSSIP_PORT = 4648 };
+
+struct flow {
+	/* Bytes charged so far, plus `base`. A random base keeps a walk from charging an entry that was reused. */
+	u64 charged[2], base;
+	u32 owner;
+	u32 caller, port; /* set where a Nomad agent accepted it */
+};
+HASH(flows, u64, struct flow, 65536);
+/* A socket that `flows` has no room for keeps its owner here, and is charged only when it closes. */
+MAP(late_owners, MAP_SK_STORAGE, int, u32, 0, NO_PREALLOC);
+COUNTER(lost_tcp_sockets);
+
+struct endpoint {
+	u64 network;
+	u32 address, port; /* of an IPv6 address, the last word */
+};
+struct listener {
+	u32 owner, sockets;
+};
+HASH(listeners, struct endpoint, struct listener, 16384);
+
+/* The ports on which an agent has listened, each with that agent. Python removes those that are not Nomad's. */
+MAP(agent_ports, MAP_LRU_HASH, u32, u32, 256, 0);
+/* What both ends of a connection know, even across NAT: its sequence numbers, or for an older one its ports. */
+struct ends {
+	u32 callers, agents;
+};
+MAP(api_callers, MAP_LRU_HASH, struct ends, u32, 2048, 0);
+
+INLINE u32 local_port(struct sock *socket)
+{
+	return READ(((struct sock_common___tcp *)socket)->skc_num);
+}
+
+INLINE u32 peer_port(struct sock *socket)
+{
+	return __builtin_bswap16(READ(((struct sock_common___tcp *)socket)->skc_dport));
+}
+
+INLINE bool is_agents(u32 port)
+{
+	return bpf_map_lookup_elem(&agent_ports, &port);
+}
+
+INLINE void read_payload(u64 *bytes, u64 address)
+{
+	struct tcp_sock___counters *tcp = TYPED(struct tcp_sock___counters, (void *)address);
+	struct sock_common___tcp *common = TYPED(struct sock_common___tcp, (void *)address);
+	/* The kernel counts the peer's FIN as a byte. */
+	u64 fin = (LOAD(common->skc_flags) & FIN_RECEIVED) != 0, received = LOAD(tcp->bytes_received);
+
+	bytes[SENT] = LOAD(tcp->bytes_sent) - LOAD(tcp->bytes_retrans);
+	bytes[RECEIVED] = received > fin ? received - fin : 0;
+}
+
+INLINE void charge(struct flow *flow, u64 address)
+{
+	struct flow before = *flow;
+	u64 bytes[2];
+
+	asm volatile("" ::: "memory");
+	read_payload(bytes, address);
+#pragma unroll
+	for (u32 way = SENT; way <= RECEIVED; way++) {
+		u64 mark = before.charged[way], now = before.base + bytes[way];
+
+		/* A walk and the close may meet on one socket. Only one of them moves the mark. */
+		bool ours = now > mark && __sync_val_compare_and_swap(&flow->charged[way], mark, now) == mark;
+		bytes[way] = ours ? now - mark : 0;
+	}
+	if (!bytes[SENT] && !bytes[RECEIVED])
+		return;
+	struct row *row = row_of(before.owner, 0);
+	add(row, SENT, bytes[SENT]);
+	add(row, RECEIVED, bytes[RECEIVED]);
+	if (!before.caller)
+		return;
+	row = row_of(before.caller, before.port);
+	add(row, SENT, bytes[RECEIVED]);
+	add(row, RECEIVED, bytes[SENT]);
+}
+
+INLINE struct endpoint endpoint_of(struct sock *socket)
+{
+	struct sock_common___tcp *common = (void *)socket;
+	struct endpoint endpoint = { .address = READ(common->skc_rcv_saddr), .port = local_port(socket) };
+
+	if (FIELD_EXISTS(struct sock_common___tcp, skc_net.net))
+		endpoint.network = (u64)READ(common->skc_net.net);
+	if (FIELD_EXISTS(struct sock_common___tcp, skc_v6_rcv_saddr) && READ(common->skc_family) == FAMILY_IPV6)
+		endpoint.address = READ(common->skc_v6_rcv_saddr.in6_u.u6_addr32[3]);
+	return endpoint;
+}
+
+INLINE bool follow(struct sock *socket, struct flow *flow)
+{
+	u64 address = (u64)socket;
+
+	flow->base = (u64)bpf_get_prandom_u32() << 30;
+	flow->charged[SENT] += flow->base;
+	flow->charged[RECEIVED] += flow->base;
+	if (!bpf_map_update_elem(&flows, &address, flow, UPDATE_ANY))
+		return true;
+	increment(&lost_tcp_sockets);
+	return false;
+}
+
+INLINE void follow_new(struct sock *socket, struct flow *flow)
+{
+	if (follow(socket, flow))
+		return;
+	u32 *owner = bpf_sk_storage_get(&late_owners, socket, NULL, STORAGE_CREATE);
+	if (owner)
+		*owner = flow->owner;
+}
+
+INLINE void note_listener(struct sock *socket, u32 owner)
+{
+	struct endpoint endpoint = endpoint_of(socket);
+	struct listener first = {};
+
+	bpf_map_update_elem(&listeners, &endpoint, &first, UPDATE_NOEXIST);
+	struct listener *listener = bpf_map_lookup_elem(&listeners, &endpoint);
+	if (!listener) {
+		increment(&lost_tcp_sockets);
+		return;
+	}
+	listener->owner = owner;
+	__sync_fetch_and_add(&listener->sockets, 1);
+	if (ROLE_OF(owner) == AGENT && endpoint.port != NOMAD_RPC_PORT && endpoint.port != NOMAD_GOSSIP_PORT)
+		bpf_map_update_elem(&agent_ports, &endpoint.port, &owner, UPDATE_ANY);
+}
+
+INLINE void forget_listener(struct sock *socket)
+{
+	struct endpoint endpoint = endpoint_of(socket);
+	struct listener *listener = bpf_map_lookup_elem(&listeners, &endpoint);
+
+	if (listener && __sync_fetch_and_add(&listener->sockets, -1) == 1)
+		bpf_map_delete_elem(&listeners, &endpoint);
+}
+
+INLINE void find_caller(struct flow *flow, u32 port, struct ends *ends)
+{
+	if (ROLE_OF(flow->owner) != AGENT || !is_agents(port))
+		return;
+	u32 *caller = bpf_map_lookup_elem(&api_callers, ends);
+	flow->caller = caller ? *caller : settings.remote;
+	flow->port = port;
+}
+
+INLINE void note_caller(struct sock *socket)
+{
+	struct tcp_sock___counters *tcp = (void *)socket;
+	u64 address = (u64)socket;
+	struct flow *flow = is_agents(peer_port(socket)) ? bpf_map_lookup_elem(&flows, &address) : NULL;
+
+	if (!flow)
+		return;
+	struct ends ends = { READ(tcp->snd_una), READ(tcp->rcv_nxt) };
+	u32 owner = flow->owner;
+	bpf_map_update_elem(&api_callers, &ends, &owner, UPDATE_ANY);
+}
+
+INLINE void accept(struct sock *socket)
+{
+	struct tcp_sock___counters *tcp = (void *)socket;
+	struct endpoint endpoint = endpoint_of(socket);
+	struct listener *listener = bpf_map_lookup_elem(&listeners, &endpoint);
+
+	if (!listener) {
+		endpoint.address = 0;
+		listener = bpf_map_lookup_elem(&listeners, &endpoint);
+	}
+	struct flow flow = { .owner = listener ? listener->owner : OTHER_HOST_PROCESSES };
+	struct ends ends = { READ(tcp->rcv_nxt), READ(tcp->snd_nxt) };
+	find_caller(&flow, endpoint.port, &ends);
+	if (flow.caller)
+		add(row_of(flow.caller, flow.port), ACCEPTED, 1);
+	follow_new(socket, &flow);
+}
+
+INLINE void close(struct sock *socket)
+{
+	u64 address = (u64)socket, bytes[2];
+	struct flow *flow = bpf_map_lookup_elem(&flows, &address);
+
+	if (flow) {
+		charge(flow, address);
+		/* A walk may have moved the mark first, to an earlier count. */
+		charge(flow, address);
+		flow->charged[SENT] = flow->charged[RECEIVED] = -1;
+		bpf_map_delete_elem(&flows, &address);
+		return;
+	}
+	u32 *owner = bpf_sk_storage_get(&late_owners, socket, NULL, 0);
+	if (!owner)
+		return;
+	read_payload(bytes, address);
+	struct row *row = row_of(*owner, 0);
+	add(row, SENT, bytes[SENT]);
+	add(row, RECEIVED, bytes[RECEIVED]);
+}
+
+SEC("tp_btf/inet_sock_set_state")
+int watch_states(u64 *context)
+{
+	struct sock *socket = (void *)context[0];
+	int before = context[1], state = context[2];
+
+	if (socket->sk_protocol != PROTOCOL_TCP || before == state)
+		return 0;
+	if (state == SYN_SENT) {
+		struct flow flow = { .owner = owner_of(bpf_get_current_task_btf()) };
+
+		follow_new(socket, &flow);
+	} else if (state == LISTEN) {
+		note_listener(socket, owner_of(bpf_get_current_task_btf()));
+	} else if (state == ESTABLISHED && before == SYN_SENT) {
+		note_caller(socket);
+	} else if (state == ESTABLISHED && before == SYN_RECV) {
+		accept(socket);
+	} else if (before == LISTEN && state == CLOSE) {
+		forget_listener(socket);
+	} else if (state == CLOSE) {
+		close(socket);
+	}
+	return 0;
+}
+
+static long charge_entry(void *table, u64 *address, struct flow *flow, void *unused)
+{
+	charge(flow, *address);
+	return 0;
+}
+
+/* The iterator is only a way to be called. Walking `flows` costs far less than walking every open file. */
+SEC("iter/task")
+int charge_open_sockets(struct bpf_iter__task *context)
+{
+	if (!context->task)
+		bpf_for_each_map_elem(&flows, charge_entry, NULL, 0);
+	return 0;
+}
+
+/* Takes over sockets older than allocscope. The agent's ports, its callers and its own ends each take one run. */
+SEC("iter/task_file")
+int adopt_sockets(struct bpf_iter__task_file *context)
+{
+	struct task_struct *task = context->task;
+	struct file *file = context->file;
+	struct socket *holder = task && file ? bpf_sock_from_file(file) : NULL;
+	struct sock *socket = holder ? holder->sk : NULL;
+
+	if (!socket || socket->sk_protocol != PROTOCOL_TCP || READ(((struct socket___tcp *)holder)->type) != STREAM ||
+	    socket->__sk_common.skc_state == CLOSE)
+		return 0;
+	u64 address = (u64)socket;
+	u32 owner = owner_of(task), port = local_port(socket), peer = peer_port(socket);
+	if (socket->__sk_common.skc_state == LISTEN) {
+		/* Of several holders the youngest serves it, as after socket activation. */
+		note_listener(socket, owner);
+		return 0;
+	}
+	struct ends as_caller = { port, peer }, as_agent = { peer, port };
+	if (is_agents(peer))
+		bpf_map_update_elem(&api_callers, &as_caller, &owner, UPDATE_ANY);
+	struct flow *known = bpf_map_lookup_elem(&flows, &address);
+	if (known) {
+		if (!known->caller || known->caller == settings.remote)
+			find_caller(known, port, &as_agent);
+		return 0;
+	}
+	struct flow flow = { .owner = owner };
+	read_payload(flow.charged, address);
+	follow(socket, &flow);
+	/* It may have closed in between, with no entry to delete. */
+	if (socket->__sk_common.skc_state == CLOSE)
+		bpf_map_delete_elem(&flows, &address);
+	return 0;
+}
