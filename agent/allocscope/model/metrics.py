@@ -215,11 +215,112 @@ MEMORY_RSS = _owned(
 MEMORY_ANON = _owned(
     "memory_anon_bytes",
     "gauge",
-    "The private part of resident memory, which can be summed.",
+    "Resident anonymous memory. A page that several processes share counts once.",
+    unit="bytes",
+    probe="usage",
+)
+MEMORY_SHARED = _owned(
+    "memory_shared_bytes",
+    "gauge",
+    "Resident shared memory and mapped tmpfs files. Each page counts once.",
     unit="bytes",
     probe="usage",
 )
 MEMORY_SWAP = _owned("memory_swap_bytes", "gauge", "Memory that is swapped out.", unit="bytes", probe="usage")
+MAJOR_FAULTS = _owned(
+    "memory_major_faults_total", "counter", "Page faults that had to wait for storage.", probe="usage"
+)
+PROCESSES = _owned("processes", "gauge", "Live processes.", probe="usage")
+THREADS = _owned("threads", "gauge", "Threads of live processes.", probe="usage")
+ZOMBIES = _owned(
+    "zombie_processes", "gauge", "Processes that have ended and that no parent has waited for.", probe="usage"
+)
+OPEN_FILES = _owned("open_files", "gauge", "Open file descriptors, sockets included.", probe="usage")
+
+
+def _of_cgroup(name: str, kind: Kind, text: str, *labels: str, unit: Unit = "") -> Metric:
+    return _owned(name, kind, text, *labels, unit=unit, by=TASK_LABELS)
+
+
+MEMORY_WORKING_SET = _of_cgroup(
+    "task_memory_working_set_bytes", "gauge", "The cgroup's charge less inactive file pages.", unit="bytes"
+)
+MEMORY_UNRECLAIMABLE = _of_cgroup(
+    "task_memory_unreclaimable_bytes",
+    "gauge",
+    "What the kernel cannot drop to stay under the limit: anonymous, shared, tmpfs and pinned memory.",
+    unit="bytes",
+)
+MEMORY_PEAK = _of_cgroup(
+    "task_memory_peak_bytes",
+    "gauge",
+    "The highest unreclaimable memory of the last two to four minutes. It outlasts its task by as long.",
+    unit="bytes",
+)
+MEMORY_CACHE = _of_cgroup(
+    "task_memory_cache_bytes", "gauge", "Page cache that the kernel can drop.", unit="bytes"
+)
+MEMORY_LIMIT = _of_cgroup(
+    "task_memory_limit_bytes", "gauge", "The hard limit in force, where there is one.", unit="bytes"
+)
+CPU_PERIODS = _of_cgroup(
+    "task_cpu_periods_total", "counter", "Periods of a CPU quota in which the task ran, where one is set."
+)
+CPU_THROTTLED_PERIODS = _of_cgroup(
+    "task_cpu_throttled_periods_total", "counter", "Periods in which the task used up its CPU quota."
+)
+CPU_THROTTLED_SECONDS = _of_cgroup(
+    "task_cpu_throttled_seconds_total",
+    "counter",
+    "Time for which the CPU quota held the task back, summed over cores.",
+    unit="seconds",
+)
+PRESSURE = _of_cgroup(
+    "task_pressure_seconds_total",
+    "counter",
+    "Time in which some or all (full) of the task's threads were stalled on cpu, memory or io.",
+    *("resource", "extent"),
+    unit="seconds",
+)
+
+HOST_CORES = _plain("host_cores", "gauge", "The host's online CPUs.")
+HOST_CPU_SECONDS = _plain(
+    "host_cpu_seconds_total",
+    "counter",
+    "Time of all the host's CPUs; mode is busy, idle, iowait or steal.",
+    "mode",
+    unit="seconds",
+)
+HOST_MEMORY = _plain("host_memory_bytes", "gauge", "The host's memory.", unit="bytes")
+HOST_MEMORY_AVAILABLE = _plain(
+    "host_memory_available_bytes", "gauge", "Memory that can be had without swapping.", unit="bytes"
+)
+HOST_PRESSURE = _plain(
+    "host_pressure_seconds_total",
+    "counter",
+    "Time in which some or all (full) of the host's threads were stalled on cpu, memory or io.",
+    *("resource", "extent"),
+    unit="seconds",
+)
+
+
+def _of_disk(name: str, kind: Kind, text: str, unit: Unit = "") -> Metric:
+    return _plain(name, kind, text, "directory", "device", unit=unit)
+
+
+DISK_SIZE = _of_disk(
+    "disk_size_bytes", "gauge", "Size of the filesystem under Nomad's alloc or state directory.", "bytes"
+)
+DISK_AVAILABLE = _of_disk("disk_available_bytes", "gauge", "Room on it for users other than root.", "bytes")
+DISK_INODES = _of_disk("disk_inodes", "gauge", "Files that it can hold, where their number is limited.")
+DISK_AVAILABLE_INODES = _of_disk("disk_available_inodes", "gauge", "Files that can still be made on it.")
+DISK_BUSY = _of_disk(
+    "disk_busy_seconds_total", "counter", "Time in which its device had a request in flight.", "seconds"
+)
+DISK_QUEUED = _of_disk(
+    "disk_queued_seconds_total", "counter", "Time that its device's requests took, summed.", "seconds"
+)
+
 CPU_RESERVED = _owned(
     "task_cpu_reserved_hertz", "gauge", "CPU reserved for live tasks.", unit="hertz", by=TASK_LABELS
 )
