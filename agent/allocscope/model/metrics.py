@@ -83,7 +83,8 @@ ALLOC_INFO = _plain(
 ALLOC_CONSUL_WATCH_INFO = _plain(
     "alloc_consul_watch_info",
     "gauge",
-    "Live allocations for which the agent may watch Consul, and why: template or deployment.",
+    "Live allocations for which the agent asks Consul: for a template, or for health in a deployment or"
+    " outside one (migrate).",
     *("alloc_id", "reason"),
     level="alloc",
 )
@@ -92,6 +93,59 @@ NODE_INFO = _plain(
 )
 CLIENT_INFO = _plain(
     "client_info", "gauge", "The PID of each live Nomad client agent.", "node_id", "pid", level="alloc"
+)
+CLIENT_START_TIME = _plain(
+    "client_start_time_seconds", "gauge", "When each live client agent started.", "node_id", unit="seconds"
+)
+CLIENT_RESTARTS = _plain(
+    "client_restarts_total", "counter", "Times that a new agent process took over a client.", "node_id"
+)
+SERVERS = _plain("servers", "gauge", "The live Nomad servers of this region, by version.", "nomad_version")
+TASK_DRIVER_INFO = _plain(
+    "task_driver_info",
+    "gauge",
+    "The driver of each task, for every task group in alloc_info.",
+    *("namespace", "nomad_job", "task_group", "task", "driver"),
+    level="job",
+)
+TASK_MEASURED = _owned(
+    "task_measured",
+    "gauge",
+    "1 for a running task whose processes are tied to it and measured, 0 for any other running task.",
+    by=TASK_LABELS,
+)
+TASK_UNMEASURED = _owned(
+    "task_unmeasured", "gauge", "1 for a running task whose use is not measured.", by=TASK_LABELS
+)
+TASK_NEVER_STARTED = _owned(
+    "task_never_started", "gauge", "1 for a task that failed to start and has never run.", by=TASK_LABELS
+)
+TASK_RESTARTS = _owned(
+    "task_restarts_total",
+    "counter",
+    "Restarts that Nomad recorded; cause is exit, failed_start, check, template, operator or other.",
+    "cause",
+)
+TEMPLATE_CONSUL_CALLS = _owned(
+    "task_template_consul_calls",
+    "gauge",
+    "Distinct Consul calls in the templates of a live allocation's task. Each holds a connection.",
+    by=TASK_LABELS,
+)
+LINGERING_CONSUL_CALLS = _owned(
+    "task_lingering_consul_calls",
+    "gauge",
+    "The same for five minutes after the allocation ended, while those connections may stay open.",
+    by=TASK_LABELS,
+)
+TEMPLATE_RENDERS = _owned(
+    "template_renders_total", "counter", "Templates that the agent rendered for a task."
+)
+ARTIFACT_DOWNLOADS = _owned(
+    "artifact_downloads_total", "counter", "Downloads of an artifact that the agent began for a task."
+)
+CHROOT_FILES = _owned(
+    "chroot_files_total", "counter", "Files that the agent linked or copied into a task's chroot."
 )
 TASK_STARTS = _owned("task_starts_total", "counter", "Task starts, restarts included.")
 TASK_LOOP_STARTS = _owned("task_loop_starts_total", "counter", "Starts of a task that is in a restart loop.")
@@ -185,6 +239,13 @@ STATEDB_WRITTEN = _plain(
 STATEDB_SIZE = _plain("statedb_size_bytes", "gauge", "Size of state.db.", unit="bytes", probe="statedb")
 ALLOCATIONS = _plain(
     "allocations", "gauge", "Allocations that the client carries: live, terminal or collected.", "state"
+)
+ENDED_ALLOCATIONS = _plain(
+    "ended_allocations",
+    "gauge",
+    "The terminal and the collected allocations that the client carries, by job.",
+    *("namespace", "nomad_job", "state"),
+    level="job",
 )
 
 PROC_SCANS = _owned("proc_scans_total", "counter", "Listings of the root of a procfs.", probe="procscan")
@@ -327,7 +388,35 @@ CPU_RESERVED = _owned(
 MEMORY_RESERVED = _owned(
     "task_memory_reserved_bytes", "gauge", "Memory reserved for live tasks.", unit="bytes", by=TASK_LABELS
 )
-CORE_HERTZ = _plain("node_core_hertz", "gauge", "Nomad's total compute for one core.", unit="hertz")
+MEMORY_MAX = _owned(
+    "task_memory_max_bytes",
+    "gauge",
+    "The memory_max of live tasks for which Nomad honours one.",
+    unit="bytes",
+    by=TASK_LABELS,
+)
+DISK_RESERVED = _plain(
+    "alloc_disk_reserved_bytes",
+    "gauge",
+    "The ephemeral_disk of each live allocation.",
+    "alloc_id",
+    unit="bytes",
+    level="alloc",
+)
+CORE_HERTZ = _plain(
+    "node_core_hertz", "gauge", "Nomad's total compute for one core, if all clients here agree.", unit="hertz"
+)
+CLIENT_CORE_HERTZ = _plain(
+    "client_core_hertz", "gauge", "Each client's total compute for one core.", "node_id", unit="hertz"
+)
+ALLOC_CORE_HERTZ = _plain(
+    "alloc_core_hertz",
+    "gauge",
+    "The client_core_hertz of each allocation's client, only while node_core_hertz is absent.",
+    "alloc_id",
+    unit="hertz",
+    level="alloc",
+)
 ORPHANS = _owned(
     "orphan_processes",
     "gauge",

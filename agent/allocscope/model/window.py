@@ -179,6 +179,14 @@ class Window:
     def core_hertz(self) -> float | None:
         return self.now(metrics.CORE_HERTZ).total() or None
 
+    def core_hertz_of(self, alloc_id: str) -> float | None:
+        """What a core is worth on the allocation's client. Two clients on one host may differ."""
+        return self.core_hertz or self._core_hertz_by_allocation.get(alloc_id)
+
+    @cached_property
+    def _core_hertz_by_allocation(self) -> dict[str, float]:
+        return self.now(metrics.ALLOC_CORE_HERTZ).by("alloc_id")
+
     @cached_property
     def nodes(self) -> list[dict[str, str]]:
         names = metrics.NODE_INFO.labels
