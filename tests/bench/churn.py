@@ -79,7 +79,7 @@ def main():
     args = parser.parse_args()
     waves = args.allocations // WAVE
     with Lab() as lab:
-        cluster = Cluster(lab, "1.3.14", client_config="client { gc_max_allocs = 50 }")
+        cluster = Cluster(lab, client_config="client { gc_max_allocs = 50 }")
         watch = Watch(Allocscope(lab))
         cluster.submit(jobs.batch("churn", SCRIPT, count=WAVE, memory=16) | {"ParameterizedJob": {}})
         for wave in range(waves):

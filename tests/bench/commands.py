@@ -38,7 +38,7 @@ def probing_commands(cluster):
 
 def main():
     with Lab() as lab:
-        cluster = Cluster(lab, "1.3.14")
+        cluster = Cluster(lab)
         cluster.run(jobs.service("idle", count=10, memory=16))
         helps = {f"{name} --help".strip(): [*name.split(), "--help"] for name in ("", "run", "top", "report")}
         print_table(["Command, with 10 allocations", "Time"], *rows(lab, helps | probing_commands(cluster)))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.lab import jobs, loads, programs, truth
+from tests.lab import jobs, loads, truth
 from tests.lab.agent import Allocscope, found_in
 from tests.lab.consul import Consul
 from tests.lab.nomad import Cluster
@@ -46,7 +46,7 @@ def test_a_quiet_cluster_gives_no_finding_with_or_without_an_agent(lab):
 @pytest.mark.slow
 def test_template_watches_near_consuls_cap_make_their_allocation_a_suspect(lab):
     consul = Consul(lab, port=8599)
-    cluster = Cluster(lab, programs.OLDEST_NOMAD, client_config='consul { address = "127.0.0.1:8599" }')
+    cluster = Cluster(lab, client_config='consul { address = "127.0.0.1:8599" }')
     for key in range(170):
         consul.put(f"/v1/kv/{key}", b"value")
     template = {

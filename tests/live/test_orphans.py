@@ -2,14 +2,14 @@
 
 import shutil
 
-from tests.lab import programs, truth
+from tests.lab import truth
 from tests.lab.agent import found_in
 from tests.lab.host import Host
 from tests.lab.puppet import Puppet, run_puppet
 
 
 def test_survivors_become_orphans_and_live_tasks_do_not(lab):
-    host = Host(lab, programs.OLDEST_NOMAD, no_cgroups=True)
+    host = Host(lab, user="nobody", drivers=("raw_exec",))
     cluster = host.cluster
 
     # A client that has lost its state knows nothing of what it left running.
@@ -17,12 +17,11 @@ def test_survivors_become_orphans_and_live_tasks_do_not(lab):
     host.agent.expect(1, "alloc_info", alloc_id=forgotten.alloc_id)
     cluster.client.kill()
     cluster.state_db.unlink()
-    lab.run(["umount", "--quiet", cluster.alloc_dir / forgotten.alloc_id / "main/secrets"], check=False)
     shutil.rmtree(cluster.alloc_dir / forgotten.alloc_id)
     cluster.delete(f"/v1/job/{forgotten.job['ID']}?purge=true")
     cluster.client.start()
 
-    # Without a cgroup, Nomad cannot find a daemon when it stops the task.
+    # A rootless client has no cgroups, so Nomad cannot find a daemon when it stops the task.
     healthy, parent, daemon = run_puppet(cluster), run_puppet(cluster), Puppet(lab)
     parent.daemonize(socket_name=daemon.socket_name)
     daemon.wait().labels = parent.labels

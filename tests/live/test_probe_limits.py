@@ -72,7 +72,7 @@ def test_32_bit_process(lab):
 
 
 def test_what_does_not_fit_a_table_still_counts_by_role(lab):
-    cluster = Cluster(lab, "1.3.14")
+    cluster = Cluster(lab)
     agent = Allocscope(lab, program=lab.make_script("small", f"exec {sys.executable} -c '{SHRUNKEN}' \"$@\""))
     for action in flood.COUNTERS:
         lab.run(flood.command("filler", action, 1))
@@ -99,7 +99,7 @@ def test_host_processes_past_the_bound_on_names_are_other(lab):
 
 
 def test_task_whose_announcement_was_lost_is_named_later(lab):
-    cluster, agent = Cluster(lab, "1.3.14"), Allocscope(lab)
+    cluster, agent = Cluster(lab), Allocscope(lab)
     with agent.paused():
         # Each of these announces its 4 KB of arguments, until the ring buffer is full.
         lab.run(["sh", "-c", f"for n in $(seq 80); do /bin/true executor {'x' * 4000}; done"])

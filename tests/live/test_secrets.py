@@ -3,6 +3,8 @@
 import re
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import pytest
+
 from tests.lab import jobs, programs
 from tests.lab.agent import ALLOCSCOPE, Allocscope
 from tests.lab.consul import Consul
@@ -49,13 +51,18 @@ def leak_everywhere(puppet):
     puppet.execute(argv=["/bin/busybox", "ls", "/proc", secret("child-argv")], env={"X": secret("child-env")})
 
 
-def test_no_output_holds_a_secret(lab):
+# Only an older Nomad registers services with the packaged Consul.
+@pytest.mark.parametrize(
+    ("version", "provider"),
+    [(programs.NEWEST_NOMAD, "nomad"), pytest.param(programs.OLDEST_NOMAD, "consul", marks=pytest.mark.slow)],
+)
+def test_no_output_holds_a_secret(lab, version, provider):
     Consul(lab)
     cluster = Cluster(
         lab,
-        programs.OLDEST_NOMAD,
+        version,
         acl=True,
-        no_cgroups=True,
+        no_cgroups=provider == "consul",
         env={"VAULT_TOKEN": secret("agent-env")},
         client_config=f"""
             consul {{ token = "{secret("consul-token")}" }}
@@ -73,7 +80,7 @@ def test_no_output_holds_a_secret(lab):
         job_fields={"Meta": {"team": "payments", "password": secret("job-meta")}},
         env={"PASSWORD": secret("task-env")},
         Templates=[{"EmbeddedTmpl": secret("template"), "DestPath": "secrets/file"}],
-        Services=[{"Name": "web", "Tags": [secret("service-tag")]}],
+        Services=[{"Name": "web", "Provider": provider, "Tags": [secret("service-tag")]}],
     )
     cluster.run(jobs.batch("fails", [f"/{secret('command')}", secret("argument")]), "failed")
     cluster.run(jobs.service("sleeps", f"sleep 86400; echo {secret('task-argv')}"))

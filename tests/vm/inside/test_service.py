@@ -97,6 +97,7 @@ def test_watchdog_is_fed_and_replaces_a_hung_agent(machine):
 
 @pytest.mark.slow
 def test_token_comes_from_the_credential(machine):
+    # From 1.11.2 on, a finished job is not evaluated.
     cluster = Cluster(machine, "1.4.9", acl=True, drivers=("raw_exec",))
     cluster.run(jobs.batch("finished"))
     token = cluster.create_token((SHIPPED / "allocscope.policy.hcl").read_text())
@@ -122,7 +123,7 @@ def test_token_comes_from_the_credential(machine):
 @pytest.mark.slow
 def test_stepping_the_clock_expires_nothing(machine):
     agent = Unit(machine)
-    cluster = Cluster(machine, "1.4.9", drivers=("raw_exec",))
+    cluster = Cluster(machine, drivers=("raw_exec",))
     [ended] = cluster.run(jobs.batch("ended", "/bin/busybox ls /proc"))
     agent.expect(1, "proc_scans_total", role="task", alloc_id=ended)
     offset = time.time() - time.monotonic()
