@@ -482,6 +482,34 @@ JOB_REVIVALS = _plain(
     level="job",
 )
 
+FINDING = _plain(
+    "finding",
+    "gauge",
+    "1 while a finding holds, for each of its leading culprits. One about an event holds for five minutes.",
+    *("kind", "cause", "severity", "role", "namespace", "nomad_job", "task_group", "process"),
+)
+FINDING_UNKNOWN = _plain("finding_unknown", "gauge", "1 while a kind of finding cannot be judged.", "kind")
+FINDING_LIMIT_INFO = _plain(
+    "finding_limit_info", "gauge", "Each limit that --finding.limit changes.", "kind", "limit", "value"
+)
+FINDING_SILENCE_INFO = _plain(
+    "finding_silence_info",
+    "gauge",
+    "Each kind that --finding.silence silences, for one job or for all.",
+    *("kind", "namespace", "nomad_job"),
+)
+AGENT_MEMORY_FLOOR = _plain(
+    "agent_memory_floor_bytes",
+    "gauge",
+    "The Nomad agent's lowest anonymous memory in half an hour: the latest, and one up to six hours earlier.",
+    "period",
+    unit="bytes",
+)
+AGENT_MEMORY_FLOOR_AGE = _plain(
+    "agent_memory_floor_age_seconds", "gauge", "The time between those two half hours.", unit="seconds"
+)
+KERNEL_INFO = _plain("kernel_info", "gauge", "The release of the running kernel.", "release")
+
 BUILD_INFO = _plain("build_info", "gauge", "The version of allocscope.", "version", "python_version")
 PROBE_UP = _plain(
     "probe_up", "gauge", "1 if the probe works, 0 if it is enabled and does not.", "probe", "hook"
