@@ -249,6 +249,12 @@ ENDED_ALLOCATIONS = _plain(
 )
 
 PROC_SCANS = _owned("proc_scans_total", "counter", "Listings of the root of a procfs.", probe="procscan")
+PROC_NAMESPACE_SCANS = _owned(
+    "proc_namespace_scans_total",
+    "counter",
+    "The listings that showed only a PID namespace below the host's, such as a container's own.",
+    probe="procscan",
+)
 PROC_OPENS = _owned(
     "proc_opens_total", "counter", "Successful opens below /proc/<pid> of another process.", probe="procscan"
 )
