@@ -20,12 +20,15 @@ struct in6_addr___tcp {
 };
 struct sock_common___tcp {
 	u32 skc_rcv_saddr;
-	u16 skc_dport, skc_num, skc_family;
+	u16 skc_dport, skc_family;
 	struct {
 		struct net *net;
 	} skc_net;
 	struct in6_addr___tcp skc_v6_rcv_saddr;
 	unsigned long skc_flags;
+};
+struct inet_sock___tcp {
+	u16 inet_sport;
 };
 struct socket___tcp {
 	short type;
@@ -37,7 +40,7 @@ struct tcp_sock___counters {
 #pragma clang attribute pop
 
 enum { ESTABLISHED = 1, SYN_SENT = 2, SYN_RECV = 3, CLOSE = 7, LISTEN = 10 };
-enum { STREAM = 1, PROTOCOL_TCP = 6, FAMILY_IPV6 = 10, FIN_RECEIVED = 1 << 1 };
+enum { STREAM = 1, PROTOCOL_TCP = 6, PROTOCOL_MPTCP = 262, FAMILY_IPV6 = 10, FIN_RECEIVED = 1 << 1 };
 enum { NOMAD_RPC_PORT = 4647, NOMAD_GOSSIP_PORT = 4648 };
 
 struct flow {
@@ -70,7 +73,8 @@ MAP(api_callers, MAP_LRU_HASH, struct ends, u32, 2048, 0);
 
 INLINE u32 local_port(struct sock *socket)
 {
-	return READ(((struct sock_common___tcp *)socket)->skc_num);
+	/* skc_num is already cleared when a close is reported. */
+	return __builtin_bswap16(READ(((struct inet_sock___tcp *)socket)->inet_sport));
 }
 
 INLINE u32 peer_port(struct sock *socket)
@@ -293,16 +297,21 @@ int adopt_sockets(struct bpf_iter__task_file *context)
 	struct socket *holder = task && file ? bpf_sock_from_file(file) : NULL;
 	struct sock *socket = holder ? holder->sk : NULL;
 
-	if (!socket || socket->sk_protocol != PROTOCOL_TCP || READ(((struct socket___tcp *)holder)->type) != STREAM ||
-	    socket->__sk_common.skc_state == CLOSE)
+	if (!socket || READ(((struct socket___tcp *)holder)->type) != STREAM)
+		return 0;
+	/* Go 1.24 and later listen with MPTCP, and accept plain TCP sockets from callers that lack it. */
+	bool listens = socket->__sk_common.skc_state == LISTEN;
+	if (socket->sk_protocol != PROTOCOL_TCP && !(listens && socket->sk_protocol == PROTOCOL_MPTCP))
 		return 0;
 	u64 address = (u64)socket;
 	u32 owner = owner_of(task), port = local_port(socket), peer = peer_port(socket);
-	if (socket->__sk_common.skc_state == LISTEN) {
+	if (listens) {
 		/* Of several holders the youngest serves it, as after socket activation. */
 		note_listener(socket, owner);
 		return 0;
 	}
+	if (socket->__sk_common.skc_state == CLOSE)
+		return 0;
 	struct ends as_caller = { port, peer }, as_agent = { peer, port };
 	if (is_agents(peer))
 		bpf_map_update_elem(&api_callers, &as_caller, &owner, UPDATE_ANY);
