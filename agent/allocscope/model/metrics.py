@@ -193,6 +193,39 @@ CONSUL_CONNECTIONS = _owned(
 CONSUL_CONNECTIONS_OPENED = _owned(
     "consul_connections_opened_total", "counter", "Connections opened to Consul.", probe="consul"
 )
+CONSUL_TLS_EXCHANGES = _owned(
+    "consul_tls_exchanges_estimated_total",
+    "counter",
+    "An estimate of the requests to Consul under TLS, from the sizes and turns of its records.",
+    probe="consul",
+)
+CONSUL_HELD = _owned(
+    "consul_held_connections",
+    "gauge",
+    "Sockets that Consul holds, by who opened them; state is open or abandoned, and source is busiest for"
+    " the address that holds the most, else other.",
+    *("state", "source"),
+    probe="consul",
+)
+CONSUL_REFUSED = _owned(
+    "consul_refused_connections_total",
+    "counter",
+    "Connections that Consul turned away unread, as it does past its cap for one address.",
+    probe="consul",
+)
+CONSUL_ADDRESS_CONNECTIONS = _plain(
+    "consul_address_connections",
+    "gauge",
+    "Sockets that Consul holds for each of the busiest source addresses, which is what its cap counts.",
+    "address",
+    probe="consul",
+)
+CONSUL_CONNECTION_LIMIT = _plain(
+    "consul_connection_limit",
+    "gauge",
+    "How many connections the Consul on this host allows from one address; 0 if it has no cap.",
+    probe="consul",
+)
 CONSUL_DURATION = _plain(
     "consul_request_duration_seconds",
     "histogram",
