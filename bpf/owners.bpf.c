@@ -6,7 +6,7 @@
 #include "syscall.h"
 
 /* Asks Python for an id's name. The layout is read by attribution/births.py. */
-enum birth_kind { BORN_BY_EXEC, BORN_IN_CONTAINER, OPENED_LOG };
+enum birth_kind { BORN_BY_EXEC, BORN_IN_CONTAINER };
 struct birth {
 	u32 kind, owner, parent, pid, uid, unused;
 	struct word command;
@@ -17,8 +17,7 @@ RINGBUF(births, 256 * 1024);
 COUNTER(lost_births);
 COUNTER(lost_identities);
 COUNTER(lost_containers);
-/* One for each program that announces, since one may interrupt the other. */
-MAP(scratch, MAP_PERCPU_ARRAY, u32, struct birth, 2, 0);
+MAP(scratch, MAP_PERCPU_ARRAY, u32, struct birth, 1, 0);
 
 struct container_id {
 	char hex[64];
@@ -28,8 +27,8 @@ HASH(containers, struct container_id, u32, 8192);
 
 INLINE struct birth *begin_birth(struct task_struct *task, enum birth_kind kind, u32 owner, u32 parent)
 {
-	u32 slot = kind == OPENED_LOG;
-	struct birth *birth = bpf_map_lookup_elem(&scratch, &slot);
+	u32 only = 0;
+	struct birth *birth = bpf_map_lookup_elem(&scratch, &only);
 
 	if (birth) {
 		birth->kind = kind;
@@ -203,46 +202,6 @@ int classify(u64 *context)
 	announce(birth, size);
 	return 0;
 }
-
-#define NAME_SIZE 256
-
-/* Nothing but the files that it opens in <alloc>/alloc/logs tells whom a logger serves. */
-INLINE void name_logger(struct pt_regs *registers, long descriptor)
-{
-	struct task_struct *task = bpf_get_current_task_btf();
-
-	if (descriptor < 0)
-		return;
-	/* Where loads are cheap, this spares nearly every open the lookup below. */
-	if (CASTS && file_of(task, descriptor)->f_path.dentry->d_parent->d_name.len != sizeof("logs") - 1)
-		return;
-	u32 owner = identity_of(task);
-	if (ROLE_OF(owner) != LOGMON && ROLE_OF(owner) != DOCKER_LOGGER)
-		return;
-	struct dentry *entry = LOAD(file_of(task, descriptor)->f_path.dentry);
-	struct word directory = {};
-	read_name(directory.text, sizeof(directory), LOAD(entry->d_parent));
-	if (!EQUALS(directory.text, "logs"))
-		return;
-	struct birth *birth = begin_birth(task, OPENED_LOG, owner, 0);
-	if (!birth)
-		return;
-	u64 size = 0;
-#pragma unroll
-	for (int depth = 0; depth < 4; depth++) {
-		u64 name_size = read_name(birth->text + size, NAME_SIZE, entry);
-
-		OPAQUE(name_size);
-		if (name_size > NAME_SIZE)
-			return;
-		size += name_size;
-		entry = LOAD(entry->d_parent);
-	}
-	/* `entry` is now the alloc_dir, whose owner Nomad's helpers run as. */
-	if (LOAD(LOAD(entry->d_inode)->i_uid.val) == birth->uid)
-		announce(birth, size);
-}
-ON_SHARED_EXIT(openat, name_logger)
 
 /* Processes older than allocscope are listed, named in Python, and then given their ids. */
 struct listing {

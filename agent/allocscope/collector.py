@@ -120,8 +120,10 @@ class Collector:
         events.register(stop_fd, select.POLLIN)
         events.register(self._owners.births_fd, select.POLLIN)
         while True:
-            wait = max(0.0, self.last_tick + TICK_SECONDS - time.monotonic())
-            ready = dict(events.poll(1000 * wait))
+            with self._lock:
+                wait = self._owners.loggers.seconds_to_next_look()
+            wait = min(wait, self.last_tick + TICK_SECONDS - time.monotonic())
+            ready = dict(events.poll(1000 * max(0.0, wait)))
             if stop_fd in ready:
                 return
             if ready:

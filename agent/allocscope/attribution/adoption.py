@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 
 from allocscope.attribution import ids
 from allocscope.attribution.claims import LOGGERS, Claims, claimed_role
+from allocscope.attribution.loggers import logger_by_open_files
 from allocscope.attribution.registry import Registry
 from allocscope.kernel.layouts.owners import Process
 from allocscope.model.owner import Owner, Role
@@ -128,7 +129,7 @@ class Adoption:
         if not owner:
             return HOST
         if owner.role in LOGGERS:
-            owner = self._claims.logger_by_open_files(owner.role, process.pid) or owner
+            owner = logger_by_open_files(self._procfs, owner.role, process.pid) or owner
         return self._mint(owner, process.pid, owner.role)
 
     def _mint(self, owner: Owner, pid: int, role: Role) -> int:

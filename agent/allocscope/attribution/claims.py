@@ -55,10 +55,6 @@ class Claims:
         found = self._docker.task_of(container_id)
         return Owner("task" if found[1] else "runtime", *found) if found else None
 
-    def logger_by_open_files(self, role: Role, pid: int) -> Owner | None:
-        log = next(filter(None, map(paths.parse_log, self.procfs.open_files(pid))), None)
-        return Owner(role, log.alloc_id, log.task) if log else None
-
     def task_by_output(self, pid: int) -> Owner | None:
         """The task whose log FIFO is this process's standard output or error."""
         for descriptor in ("fd/1", "fd/2"):

@@ -33,6 +33,9 @@ class ProcFs:
         except OSError:
             return ""
 
+    def is_alive(self, pid: int) -> bool:
+        return bool(self.link(pid, "exe"))
+
     def arguments(self, pid: int) -> list[str]:
         """argv from its second word on."""
         return self._read(pid, "cmdline").split("\0")[1:]

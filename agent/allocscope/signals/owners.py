@@ -10,6 +10,7 @@ from itertools import islice
 from allocscope.attribution import ids
 from allocscope.attribution.adoption import HOST, Adoption
 from allocscope.attribution.claims import LOGGERS, Claims
+from allocscope.attribution.loggers import Loggers
 from allocscope.attribution.registry import Registry
 from allocscope.kernel.bpf import Map
 from allocscope.kernel.descriptors import pidfd_open
@@ -18,7 +19,6 @@ from allocscope.kernel.layouts import owners as layouts
 from allocscope.kernel.layouts.owners import Birth, Process
 from allocscope.kernel.loader import Loader
 from allocscope.model.owner import Owner, Role
-from allocscope.nomad import paths
 from allocscope.nomad.processes import ProcFs
 from allocscope.signals.starts import Starts
 
@@ -48,7 +48,7 @@ class Owners:
         # Ids whose processes are not what the kernel took them for, or whose announcement was lost.
         self._doubted: set[int] = set()
         self._adoption_due = False
-        self._loggers_unnamed: set[int] = set()
+        self.loggers = Loggers(self._claims.procfs, registry.ledger.clock, registry.name, lambda _: None)
         # Tables in which the kernel gives ids to names, by the role of those ids.
         self.interned: dict[Role, tuple[Map, Callable[[str], Owner | None]]] = {
             "host": (probe.map("host_names"), lambda name: Owner("host", process=name))
@@ -77,19 +77,13 @@ class Owners:
                 self._registry.ledger.drop("births")
             elif birth.kind == layouts.BORN_BY_EXEC:
                 self._judge(birth)
-            elif birth.kind == layouts.BORN_IN_CONTAINER:
+            else:
                 self._enter_container(birth)
-            elif path := paths.parse_log("/".join(reversed(birth.words))):
-                owner = Owner(ids.role_of(birth.owner_id), path.alloc_id, path.task)
-                self._admit(birth.owner_id, owner, birth.pid)
+        self.loggers.look()
 
     def review(self, oldest_pids: dict[int, int]) -> None:
         """Look again at the ids that have live processes and no proper name."""
         self._adoption_due |= not self._doubted.isdisjoint(oldest_pids)
-        for owner_id in self._loggers_unnamed & oldest_pids.keys():
-            pid = oldest_pids[owner_id]
-            if owner := self._claims.logger_by_open_files(ids.role_of(owner_id), pid):
-                self._admit(owner_id, owner, pid)
 
     def correct(self) -> None:
         """Give the processes of doubted ids their right ones. This walks every task, so it can wait."""
@@ -104,7 +98,6 @@ class Owners:
 
     def forget(self, owner_ids: set[int]) -> None:
         self._doubted -= owner_ids
-        self._loggers_unnamed -= owner_ids
 
     def close(self) -> None:
         while self._agents:
@@ -120,6 +113,7 @@ class Owners:
             self._admit(birth.owner_id, owner, birth.pid)
             if role == "executor":
                 self.starts.count(owner._replace(role="task"))
+                self.loggers.task_started(owner)
         else:
             self._reject(birth)
         if owner and owner.role != role:
@@ -148,6 +142,7 @@ class Owners:
             self._admit(birth.owner_id, owner, birth.pid)
             if owner.role == "task":
                 self.starts.count(owner)
+                self.loggers.task_started(owner, with_docker_logger=True)
         else:
             self._reject(birth._replace(parent_id=HOST))
         self._note_container(container_id, birth.owner_id if owner else HOST)
@@ -170,9 +165,8 @@ class Owners:
         self._doubted -= {owner_id, ids.task_of(owner_id)}
         if owner.role in LOGGERS and not owner.task:
             self._registry.expect(owner_id, pid)
-            self._loggers_unnamed.add(owner_id)
+            self.loggers.watch(owner_id, pid)
             return
-        self._loggers_unnamed.discard(owner_id)
         self._registry.name(owner_id, owner, pid)
         if owner.role == "executor":
             self._registry.name(ids.task_of(owner_id), owner._replace(role="task"))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from allocscope.kernel.layouts import Layout, c_string
 
-BORN_BY_EXEC, BORN_IN_CONTAINER, OPENED_LOG = range(3)
+BORN_BY_EXEC, BORN_IN_CONTAINER = range(2)
 _BIRTH = Layout(
     "owners",
     "birth",
@@ -31,7 +31,7 @@ class Birth(NamedTuple):
     pid: int
     uid: int
     command: str
-    # argv from its second word on, a container's id, or a log's name and those of its directories.
+    # argv from its second word on, or a container's id.
     words: list[str]
 
 

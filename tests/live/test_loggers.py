@@ -1,0 +1,21 @@
+"""Loggers are named by their open files, which those of a brief allocation hold only for a moment."""
+
+import pytest
+
+from tests.lab import jobs
+from tests.lab.agent import Allocscope
+from tests.lab.nomad import Cluster
+
+
+def test_every_logmon_of_brief_allocations_is_named(lab):
+    agent, cluster = Allocscope(lab), Cluster(lab)
+    allocs = cluster.run(jobs.batch("together", count=8)) + cluster.run(jobs.batch("alone"))
+    # This one fails before it has an executor.
+    allocs += cluster.run(jobs.batch("misconfigured", config={"no_such_option": 1}), "failed")
+
+    def check(scrape):
+        named = scrape.by("cpu_seconds_total", "alloc_id", role="logmon")
+        assert named.keys() == set(allocs)
+        assert sum(named.values()) == pytest.approx(scrape.sum("node_cpu_seconds_total", role="logmon"))
+
+    agent.eventually(check)
