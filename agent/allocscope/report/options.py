@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from allocscope.errors import UserError
 from allocscope.report import windows
@@ -25,6 +27,8 @@ DEFAULT_FILES = {
 ENDINGS = (".xlsx", ".csv", ".html", ".json")
 JOB_TYPES = ("service", "system", "batch", "sysbatch")
 MAX_ENVIRONMENTS = 100
+_LABEL_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_MATCHER = rf"""\s*({_LABEL_NAME})\s*=\s*("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\s*"""
 _WINDOW_FLAGS = {
     windows.ONE_HOUR: ("-d1h", "--disableOneHourQuery"),
     windows.ONE_DAY: ("-d1d", "--disableOneDayQuery"),
@@ -70,6 +74,10 @@ class Options:
     concurrency: int
 
 
+def _add(group: argparse._ActionsContainer, *flags: str, help: str, **more: Any) -> None:
+    group.add_argument(*flags, help=help.replace("%", "%%"), **more)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-e ENV,...] [-o FILE] [options]"
     parser.epilog = (
@@ -78,15 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         " like hold for one environment. Exit status: 0 complete, 1 partly failed, 2 nothing measured."
     )
 
-    def section(title: str) -> Callable[..., None]:
-        group = parser.add_argument_group(title)
-
-        def add(*flags: str, help: str, **more: object) -> None:
-            group.add_argument(*flags, help=help.replace("%", "%%"), **more)  # type: ignore[arg-type]
-
-        return add
-
-    add = section("what to report")
+    add = partial(_add, parser.add_argument_group("what to report"))
     add("-e", "--environments", metavar="ENV,...", type=_names, action="extend", help="each gets a sheet")
     add(
         *("-o", "--output"),
@@ -116,7 +116,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="recommend this much above p95 (default: 20)",
     )
 
-    add = section("Nomad")
+    add = partial(_add, parser.add_argument_group("Nomad"))
     add("-nh", "--nomadHost", metavar="URL", help=f"default: NOMAD_ADDR; with -e, {NOMAD_HOST}")
     for *flags, variable in (
         ("-nca", "--nomadTLSCACertFilename", "NOMAD_CACERT"),
@@ -137,30 +137,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("-avg", "--avgKnownNomadClients", action="store_true", help="use the known nodes' mean clock instead")
 
-    add = section("Prometheus")
+    prometheus = parser.add_argument_group("Prometheus")
+    add = partial(_add, prometheus)
     add(
         *("-ph", "--prometheusHost"),
         metavar="URL",
         help=f"may have a path (default: PROMETHEUS_ADDR or {LOCAL_PROMETHEUS}; with -e, {PROMETHEUS_HOST})",
     )
-    add("--prometheus-token-file", metavar="FILE", help="a bearer token (default: PROMETHEUS_TOKEN)")
-    add("--prometheus-ca", metavar="FILE", help="a private CA (default: PROMETHEUS_CACERT)")
-    add("--prometheus-cert", metavar="FILE", help="a client certificate (default: PROMETHEUS_CLIENT_CERT)")
-    add("--prometheus-key", metavar="FILE", help="its key (default: PROMETHEUS_CLIENT_KEY)")
-    add(
-        "--prometheus-header",
-        metavar="'NAME: VALUE'",
-        type=_header,
-        action="append",
-        help="such as X-Scope-OrgID; repeatable",
-    )
-    add(
-        "--prometheus-label",
-        metavar="NAME=VALUE",
-        type=_label,
-        action="append",
-        help="read only series with this label, in a store that environments share; repeatable",
-    )
+    add_prometheus_arguments(prometheus)
     add(
         "--source",
         choices=("auto", "allocscope", "nomad"),
@@ -183,6 +167,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="queries at once for each environment (default: 4)",
     )
     add("--timeout", metavar="SECONDS", type=_number(0.1, 3600), default=60, help="per query (default: 60)")
+
+
+def add_prometheus_arguments(group: argparse._ActionsContainer) -> None:
+    """How to get into a Prometheus, for every command that reads one."""
+    add = group.add_argument
+    add("--prometheus-token-file", metavar="FILE", help="a bearer token (default: PROMETHEUS_TOKEN)")
+    add("--prometheus-ca", metavar="FILE", help="a private CA (default: PROMETHEUS_CACERT)")
+    add("--prometheus-cert", metavar="FILE", help="a client certificate (default: PROMETHEUS_CLIENT_CERT)")
+    add("--prometheus-key", metavar="FILE", help="its key (default: PROMETHEUS_CLIENT_KEY)")
+    add(
+        "--prometheus-header",
+        metavar="'NAME: VALUE'",
+        type=_header,
+        action="append",
+        help="such as X-Scope-OrgID; repeatable",
+    )
+    add(
+        "--prometheus-label",
+        metavar="NAME=VALUE",
+        type=_labels,
+        action="extend",
+        help="read only series with this label, in a store that environments share; repeatable",
+    )
 
 
 def from_arguments(args: argparse.Namespace) -> Options:
@@ -260,7 +267,11 @@ def _header(text: str) -> tuple[str, str]:
     raise argparse.ArgumentTypeError("write a header as 'Name: value', on one line")
 
 
-def _label(text: str) -> tuple[str, str]:
-    if found := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", text, re.DOTALL):
-        return found[1], found[2]
-    raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+def _labels(text: str) -> list[tuple[str, str]]:
+    """NAME=VALUE as in a shell, or matchers as in PromQL: env="main", or {env="main",dc="a"}."""
+    inner = text.strip().removeprefix("{").removesuffix("}")
+    if re.fullmatch(rf"{_MATCHER}(?:,{_MATCHER})*,?", inner):
+        return [(name, re.sub(r"\\(.)", r"\1", quoted[1:-1])) for name, quoted in re.findall(_MATCHER, inner)]
+    if found := re.fullmatch(rf"\s*({_LABEL_NAME})\s*=(?![~\"'])(.*)", text, re.DOTALL):
+        return [(found[1], found[2].strip())]
+    raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE; only equality can be asked for")

@@ -1,6 +1,7 @@
 """The flags, and what they resolve to. Nothing here opens a connection."""
 
 import argparse
+import json
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta, timezone
@@ -144,12 +145,24 @@ def test_any_text_is_an_end_or_a_message(text):
         (["-e", " ,"], "names nothing"),
         (["--prometheus-header", "A: b\nc: d"], "one line"),
         (["--prometheus-label", 'a"}=b'], "NAME=VALUE"),
+        (["--prometheus-label", 'env=~"a.*"'], "only equality"),
         (["-d1h", "-d1d", "-d7d", "-d30d"], "every window"),
     ],
 )
 def test_bad_flags(flags, message):
     with pytest.raises(UserError, match=message):
         options.from_arguments(parse(*flags))
+
+
+@pytest.mark.parametrize("text", ["env=main", 'env="main"', "env='main'", '{env="main"}', " env = main "])
+def test_a_label_in_the_spellings_of_a_shell_and_of_promql(text):
+    assert resolve("a", "--prometheus-label", text).labels == {"env": "main"}
+
+
+@given(st.dictionaries(st.from_regex(r"[a-z_]+", fullmatch=True), st.text('a,="\\{} é'), min_size=1))
+def test_matchers_give_back_their_labels(labels):
+    text = ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in labels.items())
+    assert resolve("a", "--prometheus-label", f"{{{text}}}").labels == labels
 
 
 def run_without(modules, *flags):
