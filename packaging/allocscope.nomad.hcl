@@ -25,9 +25,23 @@ variable "service_provider" {
   default     = "consul"
 }
 
+variable "environment" {
+  description = "More settings, such as NOMAD_ADDR, NOMAD_CACERT or ALLOCSCOPE_WEB_CONFIG_FILE. Not the token."
+  type        = map(string)
+  default     = {}
+}
+
+variable "token_variable" {
+  description = "A Nomad variable whose item `token` is the Nomad token. Without one: /etc/allocscope/nomad-token."
+  type        = string
+  default     = ""
+}
+
 job "allocscope" {
   type        = "system"
   datacenters = var.datacenters
+  # Delete this line for a `nomad` command before 1.6, which knows no pools.
+  node_pool = "all"
 
   constraint {
     attribute = "${attr.kernel.name}"
@@ -39,6 +53,12 @@ job "allocscope" {
       port "metrics" {
         static = 14646
       }
+    }
+
+    # History takes up to 256 MB of this, and stays when the job is updated.
+    ephemeral_disk {
+      size   = 400
+      sticky = true
     }
 
     restart {
@@ -59,15 +79,32 @@ job "allocscope" {
 
       config {
         command = "${NOMAD_TASK_DIR}/allocscope/bin/python3"
-        args    = ["-IB", "-m", "allocscope", "run"]
+        args    = ["-sPB", "-m", "allocscope", "run"]
       }
 
-      env {
-        ALLOCSCOPE_WEB_LISTEN_ADDRESS = "${NOMAD_ADDR_metrics}"
-        GLIBC_TUNABLES                = "glibc.malloc.tcache_count=0"
+      env = merge({
+        ALLOCSCOPE_WEB_LISTEN_ADDRESS = "$${NOMAD_ADDR_metrics}"
+        ALLOCSCOPE_HISTORY_DIR        = "$${NOMAD_ALLOC_DIR}/data/history"
+        CREDENTIALS_DIRECTORY         = var.token_variable == "" ? "/etc/allocscope" : "$${NOMAD_SECRETS_DIR}"
+        # These two let memory go back to the system after a burst of allocations.
+        PYTHONMALLOC   = "malloc"
+        GLIBC_TUNABLES = "glibc.malloc.tcache_count=0"
+        # A raw_exec task would inherit these from the Nomad agent.
+        PYTHONHOME = ""
+        PYTHONPATH = ""
         # The host's trust store, for an https NOMAD_ADDR: Debian's, then Red Hat's.
         SSL_CERT_DIR  = "/etc/ssl/certs"
         SSL_CERT_FILE = "/etc/pki/tls/cert.pem"
+      }, var.environment)
+
+      dynamic "template" {
+        for_each = compact([var.token_variable])
+
+        content {
+          data        = "{{ with nomadVar ${jsonencode(template.value)} }}{{ .token }}{{ end }}"
+          destination = "secrets/nomad-token"
+          perms       = "600"
+        }
       }
 
       service {

@@ -18,7 +18,7 @@ if [ $# = 0 ]; then
     fi
     remove_files
     if on_this_host; then systemctl daemon-reload; fi
-    echo "Removed allocscope from $base. Its settings stay in $DESTDIR/etc/allocscope."
+    echo "Removed allocscope from $base. Its settings and history stay in $DESTDIR/etc/allocscope and $DESTDIR/var/lib/allocscope."
     exit
 fi
 

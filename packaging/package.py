@@ -14,9 +14,17 @@ from runtime import CHECKOUT, run
 
 HERE = CHECKOUT / "packaging"
 SETTINGS = "etc/allocscope/allocscope.env"
-# -I: neither the environment nor the working directory can put code into a privileged process.
 LAUNCHER = """\
-#!{home}/bin/python3 -IBXfaulthandler
+#!/bin/sh
+# The environment must not put code into a privileged process. Python's -I would also ignore PYTHONMALLOC.
+unset $(export -p | /bin/sed -n 's/^export \\(PYTHON[A-Z0-9_]*\\).*/\\1/p')
+# Python's own allocator would keep the memory that a burst of allocations took.
+[ "$1" != run ] || export PYTHONMALLOC=malloc
+exec {home}/bin/allocscope "$@"
+"""
+# A script of this name gives the process its name. -sP: no code from the user's or the working directory.
+ENTRY_POINT = """\
+#!{home}/bin/python3 -sPBXfaulthandler
 import sys
 
 from allocscope.cli import main
@@ -43,6 +51,7 @@ def lay_out(wheel: Path, root: Path, prefix: Path, scratch: Path) -> Path:
     )
     write(base / "lib/systemd/system/allocscope.service", unit)
     write(base / "bin/allocscope", LAUNCHER.format(home=home), 0o755)
+    write(bundle / "bin/allocscope", ENTRY_POINT.format(home=home), 0o755)
     write(root / SETTINGS, (CHECKOUT / "systemd/allocscope.env").read_text())
     for pattern, directory in (
         ("docs/*.md", "doc/allocscope"),

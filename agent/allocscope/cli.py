@@ -1,6 +1,7 @@
 """The command line. Each command is a module with `add_arguments(parser)` and `main(args) -> int`."""
 
 import argparse
+import errno
 import importlib
 import os
 import sys
@@ -17,11 +18,12 @@ COMMANDS = {
     "explain": ("allocscope.commands.explain", "show which code in a process or allocation causes the load"),
     "report": ("allocscope.commands.report", "compare CPU used with CPU reserved, across environments"),
 }
+_WRITE_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}", f"see '{self.prog} --help'")
+        raise UserError(message, f"see '{self.prog} --help'")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -43,16 +45,23 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def main() -> int:
     try:
-        args = parse(sys.argv[1:])
-        status: int = args.main(args)
-        sys.stdout.flush()
+        try:
+            args = parse(sys.argv[1:])
+            status: int = args.main(args)
+        finally:
+            sys.stdout.flush()
     except UserError as error:
         print(f"allocscope: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        # Python flushes stdout again at exit, and would report the same closed pipe.
+    except OSError as error:
+        if error.errno not in _WRITE_ERRORS:
+            raise
+        # Python flushes stdout again at exit, and would report the same error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        if error.errno == errno.EPIPE:
+            return 141
+        print(f"allocscope: cannot write {error.filename or 'the output'}: {error.strerror}", file=sys.stderr)
+        return 2
     return status

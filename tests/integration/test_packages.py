@@ -5,6 +5,7 @@ import asyncio
 import functools
 import hashlib
 import http.server
+import json
 import platform
 import re
 import shutil
@@ -100,7 +101,7 @@ def test_both_packages_hold_the_same_files_with_dashboards_and_rules(packages, u
 def test_the_runtime_has_every_module_that_the_commands_import(unpacked):
     python = unpacked / "usr/lib/allocscope/bin/python3"
     assert run(python, "-IB", "-c", IMPORT_EVERYTHING) == "/usr/lib/allocscope/ssl/certs\n"
-    assert "usage: allocscope" in run(python, "-IB", unpacked / "usr/bin/allocscope", "--help")
+    assert "usage: allocscope" in run(python, "-IB", unpacked / "usr/lib/allocscope/bin/allocscope", "--help")
 
 
 def test_the_runtime_has_every_standard_name_that_the_code_uses(unpacked):
@@ -153,7 +154,7 @@ def test_the_agent_runs_on_the_glibc_of_rhel_9_with_no_library_of_this_host(lab,
 
     tls, config = Certificates(lab.make_directory("tls")), lab.directory / "web.yml"
     config.write_text(f"tls_server_config: {{cert_file: {tls.cert}, key_file: {tls.key}}}")
-    argv = [*python, unpacked / "usr/bin/allocscope", "run", f"--web.config.file={config}"]
+    argv = [*python, unpacked / "usr/lib/allocscope/bin/allocscope", "run", f"--web.config.file={config}"]
     lab.take_machine_lock()
     agent = Service(lab, "allocscope", argv).start()
     page = agent.wait_for(lambda: lab.http("https://127.0.0.1:14646/metrics", tls=tls.context), "a scrape")
@@ -163,13 +164,8 @@ def test_the_agent_runs_on_the_glibc_of_rhel_9_with_no_library_of_this_host(lab,
     assert {path for path in libraries if not path.startswith((str(unpacked), str(rhel)))} == set()
 
 
-@pytest.mark.parametrize(
-    ("version", "provider"),
-    [("1.6.3", "consul"), pytest.param(programs.NEWEST_NOMAD, "nomad", marks=pytest.mark.slow)],
-)
-def test_the_system_job_runs_the_agent_and_prometheus_discovers_it(
-    lab, packages, monkeypatch, version, provider
-):
+def run_system_job(lab, cluster, packages, **variables):
+    """Returns the id of its allocation, once that runs."""
     archive = only(packages, "*.tar.gz")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=packages)
     with lab.network():
@@ -177,36 +173,53 @@ def test_the_system_job_runs_the_agent_and_prometheus_discovers_it(
     threading.Thread(target=web.serve_forever, daemon=True).start()
     lab.on_close(web.server_close)
     lab.on_close(web.shutdown)
-    if provider == "consul":
-        Consul(lab)
-    cluster = Cluster(lab, version, drivers=("raw_exec",))
-    variables = {
-        "archive": f"http://127.0.0.1:{web.server_port}/{archive.name}",
-        "sha256": hashlib.sha256(archive.read_bytes()).hexdigest(),
-        "service_provider": provider,
-    }
-    submit = [programs.nomad(version), "job", "run", "-detach"]
+    variables["archive"] = f"http://127.0.0.1:{web.server_port}/{archive.name}"
+    variables["sha256"] = hashlib.sha256(archive.read_bytes()).hexdigest()
+    submit = [programs.nomad(cluster.version), "job", "run", "-detach"]
     submit += [f"-var={name}={value}" for name, value in variables.items()]
     lab.run([*submit, CHECKOUT / "packaging/allocscope.nomad.hcl"], env=cluster.environment())
     (alloc_id,) = cluster.wait(cluster.get("/v1/job/allocscope"))
-
-    if provider == "consul":
-        sample = yaml.safe_load((CHECKOUT / "dashboards/prometheus/scrape-consul.yaml").read_text())
-        # Debian builds Prometheus without Consul discovery.
-        monkeypatch.setattr(programs, "prometheus", lambda: programs._from_conda("prometheus", "2.34.0"))
-        prometheus = Prometheus(lab, sample["scrape_configs"])
-        wait_for(lambda: prometheus.query("allocscope_build_info"), "Prometheus to find the agent")
-    else:
-        (service,) = wait_for(lambda: cluster.get("/v1/service/allocscope"), "the service")
-        assert (service["Address"], service["Port"]) == ("127.0.0.1", 14646)
     wait_for(lambda: lab.http("http://127.0.0.1:14646/-/healthy"), "the agent")
+    return alloc_id
 
-    def it_measures_itself():
+
+def test_the_system_job_runs_in_any_node_pool_with_a_token_and_mutual_tls(lab, packages):
+    pool = 'client { node_pool = "gpu" }'
+    cluster = Cluster(lab, drivers=("raw_exec",), client_config=pool, acl=True, tls=True)
+    token = cluster.create_token((CHECKOUT / "systemd/allocscope.policy.hcl").read_text())
+    cluster.post("/v1/var/nomad/jobs/allocscope", {"Items": {"token": token}})
+    settings = {name: value for name, value in cluster.environment().items() if name != "NOMAD_TOKEN"}
+    alloc_id = run_system_job(
+        lab,
+        cluster,
+        packages,
+        service_provider="nomad",
+        environment=json.dumps(settings),
+        token_variable="nomad/jobs/allocscope",
+    )
+    (service,) = wait_for(lambda: cluster.get("/v1/service/allocscope"), "the service")
+    assert (service["Address"], service["Port"]) == ("127.0.0.1", 14646)
+    assert token not in json.dumps(cluster.get("/v1/job/allocscope"))
+
+    def it_measures_itself_and_reaches_nomad():
         scrape = Scrape(lab.http("http://127.0.0.1:14646/metrics").decode())
         assert_probes_up(scrape)
+        assert scrape.sum("probe_up", probe="evals") == 1
         assert scrape.sum("cpu_seconds_total", role="task", alloc_id=alloc_id, task="allocscope") > 0
 
-    eventually(it_measures_itself)
+    eventually(it_measures_itself_and_reaches_nomad)
+
+
+@pytest.mark.slow
+def test_prometheus_discovers_the_system_job_in_consul(lab, packages, monkeypatch):
+    Consul(lab)
+    # Later releases place no service on the packaged Consul.
+    run_system_job(lab, Cluster(lab, "1.6.3", drivers=("raw_exec",)), packages)
+    sample = yaml.safe_load((CHECKOUT / "dashboards/prometheus/scrape-consul.yaml").read_text())
+    # Debian builds Prometheus without Consul discovery.
+    monkeypatch.setattr(programs, "prometheus", lambda: programs._from_conda("prometheus", "2.34.0"))
+    prometheus = Prometheus(lab, sample["scrape_configs"])
+    wait_for(lambda: prometheus.query("allocscope_build_info"), "Prometheus to find the agent")
 
 
 def test_make_install_and_uninstall(lab):
@@ -226,7 +239,11 @@ def test_make_install_and_uninstall(lab):
     )
     assert (staged / "bin").stat().st_mode & 0o7777 == 0o2775
     (home / "lib").symlink_to(staged / "lib")
-    with Allocscope(lab, program=staged / "bin/allocscope") as agent:
+    (home / "sitecustomize.py").write_text("import os; os._exit(9)")
+    hostile = {"PYTHONPATH": str(home), "PYTHONMALLOC": "debug"}
+    with Allocscope(lab, program=staged / "bin/allocscope", env=hostile) as agent:
+        assert Path(f"/proc/{agent.pid}/comm").read_text() == "allocscope\n"
+        assert "PYTHONMALLOC=malloc" in Path(f"/proc/{agent.pid}/environ").read_text().split("\0")
         assert_probes_up(agent.scrape())
 
     make("uninstall", f"DESTDIR={root}", f"PREFIX={home}")
@@ -280,6 +297,9 @@ def test_install_upgrade_and_removal_in_a_chroot(lab, packages, pattern, install
     inside(f"systemctl disable allocscope; {install} {second}; allocscope --version")
     assert (root / SETTINGS).read_text() == "MINE=1\n"
     assert not (root / ENABLED).is_symlink()
+    if pattern == "*.deb":
+        inside("mkdir -p /var/lib/private/allocscope; ln -s private/allocscope /var/lib/allocscope")
+        inside("touch /var/lib/allocscope/1.allocscope")
     inside(f"systemctl enable allocscope; {remove} allocscope")
     left = inside("find /etc /usr /var -name '*allocscope*' ! -type d").split()
     assert left == ([f"/{SETTINGS}.rpmsave"] if pattern == "*.rpm" else [])

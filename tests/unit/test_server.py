@@ -22,9 +22,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from allocscope.errors import UserError
-from allocscope.exporter import loop, tls, web_schema
+from allocscope.exporter import connections, tls, web_schema
 from allocscope.exporter import server as server_module
 from allocscope.exporter.http import Refusal, parse_request
+from allocscope.exporter.rate_limit import RateLimit
 from allocscope.exporter.server import Server
 
 GET = b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n"
@@ -41,7 +42,7 @@ class Site:
         self.healthy = True
         self.gate = threading.Event()
         self.gate.set()
-        self.server = Server(address, config, self.render, lambda: self.healthy)
+        self.server = Server(address, config, self.render, lambda: self.healthy, lambda: ["<b>job"])
         self.server.start()
         url = urlsplit(self.server.url)
         self.address = (url.hostname, url.port)
@@ -149,6 +150,7 @@ def test_each_scrape_on_a_kept_connection_gets_a_fresh_reading_at_its_level(serv
         assert ask(client, "/metrics?level=task").status == 400
         assert ask(client, "/nothing").status == 404
         assert b'href="metrics"' in ask(client, "/").body
+        assert b"<p>&lt;b&gt;job</p>" in ask(client, "/").body
         assert client.sock is first_socket
 
 
@@ -180,7 +182,7 @@ def test_scrapes_that_arrive_together_share_a_reading_and_health_answers_meanwhi
 def test_more_scrapers_than_connections_are_all_served(serve):
     site = serve()
     site.gate.clear()
-    scrapes = [site.raw(b"GET /metrics HTTP/1.0\r\n\r\n") for _ in range(3 * loop.MAX_CONNECTIONS)]
+    scrapes = [site.raw(b"GET /metrics HTTP/1.0\r\n\r\n") for _ in range(3 * connections.MAX_CONNECTIONS)]
     site.gate.set()
     assert all(everything(each).startswith(b"HTTP/1.1 200") for each in scrapes)
 
@@ -231,11 +233,11 @@ def test_idle_and_slow_clients_neither_stall_a_scrape_nor_pile_up(serve, authori
     options = {"context": trusting(authority)} if secure else {}
     with contextlib.closing(site.client(source="127.0.0.2", **options)) as prometheus:
         assert ask(prometheus).status == 200
-        for _ in range(2 * loop.MAX_CONNECTIONS):
+        for _ in range(2 * connections.MAX_CONNECTIONS):
             site.raw(b"")
             site.raw(b"\x16\x03\x01\x02\x00\x01" if secure else b"GET /metr")
         assert site.get(**options).status == 200
-        assert len(site.server._loop._connections) <= loop.MAX_CONNECTIONS
+        assert len(site.server.connections) <= connections.MAX_CONNECTIONS
         # The crowd did not cost another address its connection.
         assert ask(prometheus).status == 200
 
@@ -260,12 +262,12 @@ def test_clients_that_do_not_read_hold_little_memory(serve):
     finally:
         tracemalloc.stop()
     assert site.readings == 12
-    assert held < loop.MAX_HELD_BYTES + 2 * 2_200_000
+    assert held < connections.MAX_HELD_BYTES + 2 * 2_200_000
     assert len(site.get().body) > 2_000_000
 
 
 def test_a_slow_reader_of_a_large_page_is_not_cut_off_by_other_scrapes(serve, monkeypatch):
-    monkeypatch.setattr(loop, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(connections, "GRACE_SECONDS", 0)
     site = serve()
     site.padding = 100
     slow = site.raw(b"GET /metrics HTTP/1.0\r\n\r\n")
@@ -312,7 +314,7 @@ def test_plain_serving_loads_no_heavy_library():
         import sys
         from allocscope.exporter.server import Server
         Server("127.0.0.1:0", None, list, bool).start()
-        print(*{"_ssl", "_hashlib", "yaml", "bcrypt", "asyncio"} & sys.modules.keys(), end="")"""
+        print(*{"yaml", "bcrypt"} & sys.modules.keys(), end="")"""
     assert subprocess.check_output([sys.executable, "-c", code]) == b""
 
 
@@ -341,7 +343,7 @@ def test_wrong_passwords_do_not_stall_a_known_scraper(serve, monkeypatch):
     assert site.get(headers=login("prometheus", "right")).status == 200
     release = threading.Event()
     monkeypatch.setattr(bcrypt, "checkpw", lambda *_: not release.wait(30))
-    for guess in range(2 * loop.MAX_CONNECTIONS):
+    for guess in range(2 * connections.MAX_CONNECTIONS):
         site.raw(f"GET / HTTP/1.1\nAuthorization: {login('prometheus', guess)['Authorization']}\n\n".encode())
     assert site.get(headers=login("prometheus", "right")).status == 200
     release.set()
@@ -364,7 +366,7 @@ def test_a_changed_password_applies_at_once_and_a_bad_file_never_opens_the_port(
 
 def test_tls_with_a_certificate_replaced_while_running(serve, authority, tmp_path, monkeypatch):
     # With room for every page, no reader is cut off for being slow on a busy machine.
-    monkeypatch.setattr(loop, "MAX_HELD_BYTES", 8 * 2_000_008)
+    monkeypatch.setattr(connections, "MAX_HELD_BYTES", 8 * 2_000_008)
     site = serve(TLS)
     site.padding = 20
     assert site.server.url.startswith("https://")
@@ -387,6 +389,26 @@ def test_inline_pem_versions_ciphers_and_headers(serve, authority, tmp_path):
     with contextlib.closing(site.client(trusting(authority))) as client:
         assert ask(client).headers["X-Frame-Options"] == "deny"
         assert client.sock.cipher()[:2] == ("ECDHE-ECDSA-CHACHA20-POLY1305", "TLSv1.2")
+
+
+def test_only_a_listed_curve_is_agreed_on(serve, authority):
+    site = serve(TLS + "  curve_preferences: [CurveP521, CurveP384]\n")
+    context = trusting(authority)
+    assert site.get(context=context).status == 200
+    context.set_ecdh_curve("prime256v1")
+    with pytest.raises(OSError):
+        site.get(context=context)
+
+
+def test_requests_past_the_rate_limit_are_refused_before_any_password_is_tried(serve):
+    site = serve("rate_limit:\n  interval: 1h30m\n  burst: 2\n" + users(a="b"))
+    assert [site.get(headers=login("a", word)).status for word in "bxbx"] == [200, 401, 429, 429]
+
+
+def test_the_rate_limit_earns_one_request_each_interval_up_to_its_burst():
+    moments = [0, 0, 0, 0, 1, 2, 2, 100, 100, 100]
+    limit = RateLimit("2s", 2, iter(moments).__next__)
+    assert [limit.admits() for _ in moments[1:]] == [1, 1, 0, 0, 1, 0, 1, 1, 0]
 
 
 def test_client_certificates(serve, authority):
@@ -420,9 +442,10 @@ def test_a_file_saved_on_windows_with_empty_sections(serve, authority):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("rate_limit: {burst: 1}", "unsupported key `rate_limit`"),
+        ("rate_limit: {interval: 1s}", "would refuse every request"),
+        ("rate_limit: {interval: 5, burst: 1}", "write it like 100ms"),
         ('"a\\nb": 1', r"unsupported key `a\nb`"),
-        (TLS + "  curve_preferences: [X25519]", "unsupported key `curve_preferences` in `tls_server_config`"),
+        (TLS + "  curve_preferences: [P256]", "unsupported value 'P256'"),
         ("http_server_config: {headers: {Server: x}}", "unsupported key `Server`"),
         ('http_server_config: {headers: {X-XSS-Protection: "a\\nb"}}', "X-XSS-Protection"),
         (TLS + "  client_auth_type: RequireAnyClientCert", "unsupported value 'RequireAnyClientCert'"),

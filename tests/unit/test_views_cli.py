@@ -79,6 +79,15 @@ def test_top_ends_quietly_when_its_reader_does():
     assert "service-0/main" in result.stdout.splitlines()[-1]
 
 
+@pytest.mark.parametrize("command", ["diagnose", "diagnose --json", "top", "top --help", "--version"])
+def test_output_that_cannot_be_written_is_an_error_of_one_line(command):
+    with serving(BusyHost(8).scrape) as url:
+        line = f"{ALLOCSCOPE} {command} --seconds 1 --agent {url} >/dev/full"
+        result = subprocess.run(line, shell=True, capture_output=True, text=True)
+    message = "allocscope: cannot write the output: No space left on device\n"
+    assert (result.returncode, result.stderr) == (2, message)
+
+
 def test_an_agent_that_restarts_mid_run():
     host = Host()
 

@@ -6,19 +6,15 @@ import gc
 import logging
 import os
 import signal
-import sys
 import time
-from typing import TYPE_CHECKING
 
 from allocscope import __version__
+from allocscope.collector import Collector
 from allocscope.commands import notify
 from allocscope.errors import UserError
 from allocscope.exporter.server import Server
 from allocscope.kernel import allocator
 from allocscope.settings import add_arguments, from_arguments
-
-if TYPE_CHECKING:
-    from allocscope.collector import Collector
 
 __all__ = ["add_arguments", "main"]
 log = logging.getLogger(__name__)
@@ -34,15 +30,6 @@ def _stop_fd() -> int:
     return stop_fd
 
 
-def _import_http_client_alone() -> None:
-    """It would load OpenSSL, 4 MB, for a class that the agent never uses: it wraps its own sockets."""
-    if "ssl" not in sys.modules:
-        sys.modules["ssl"] = None  # type: ignore[assignment]
-        import http.client  # noqa: F401
-
-        del sys.modules["ssl"]
-
-
 def main(args: argparse.Namespace) -> int:
     stop_fd = _stop_fd()
     settings = from_arguments(args)
@@ -50,8 +37,6 @@ def main(args: argparse.Namespace) -> int:
     allocator.keep_small()
     # Starting makes many objects that stay for good, and need never be searched for cycles.
     gc.disable()
-    _import_http_client_alone()
-    from allocscope.collector import Collector
 
     with contextlib.ExitStack() as cleanup:
         # Binding comes first, so that a port in use is reported before anything is attached.
@@ -68,7 +53,6 @@ def main(args: argparse.Namespace) -> int:
         _report(collector, server.url)
         gc.freeze()
         gc.enable()
-        allocator.use_glibc_for_objects()
         server.start()
         notify.notify("READY=1")
         watched = notify.watchdog_seconds() is not None
@@ -76,7 +60,7 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _report(collector: "Collector", url: str) -> None:
+def _report(collector: Collector, url: str) -> None:
     working = [f"{probe.name} ({probe.hook})" for probe in collector.probes if not probe.error]
     failed = [probe for probe in collector.probes if probe.error]
     if failed and not working:

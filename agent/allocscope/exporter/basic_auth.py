@@ -7,8 +7,9 @@ from collections.abc import Mapping
 import bcrypt
 
 from allocscope.errors import UserError
+from allocscope.exporter.connections import Connection
 from allocscope.exporter.http import Request
-from allocscope.exporter.loop import Job, Steps, Worker
+from allocscope.exporter.worker import Worker
 
 # The salt's last character carries only two bits; the library refuses one with more.
 _HASH = re.compile(r"\$2[aby]\$(0[4-9]|[12]\d|3[01])\$[./A-Za-z0-9]{21}[.Oeu][./A-Za-z0-9]{31}", re.ASCII)
@@ -27,7 +28,7 @@ class Users:
         known = previous._known if previous else set()
         self._known: set[tuple[bytes, bytes]] = {pair for pair in known if pair[0] in self._hashes.values()}
 
-    def admit(self, request: Request, verifier: Worker) -> Steps[bool]:
+    async def admit(self, connection: Connection, request: Request, verifier: Worker) -> bool:
         scheme, _, encoded = request.authorization.partition(" ")
         try:
             name, colon, password = binascii.a2b_base64(encoded.strip(), strict_mode=True).partition(b":")
@@ -38,7 +39,7 @@ class Users:
         password = password[:_BCRYPT_READS_BYTES]
         if (self._hashes.get(name), password) in self._known:
             return True
-        if not (yield Job(verifier, self._verify, (name, password))):
+        if not await verifier.run(connection, self._verify, name, password):
             return False
         self._known.add((self._hashes[name], password))
         return True

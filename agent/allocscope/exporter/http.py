@@ -1,4 +1,4 @@
-"""As much of HTTP/1.1 as a scrape needs. The standard library's servers load OpenSSL, which costs 4 MB."""
+"""As much of HTTP/1.1 as a scrape needs."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""TLS for the web server. Imported only when configured: OpenSSL costs 4 MB."""
+"""TLS for the web server."""
 
 import ipaddress
 import socket
@@ -28,6 +28,8 @@ _CIPHERS = {
     )
 }
 _TLS13_CIPHERS = {"TLS_AES_128_GCM_SHA256", "TLS_AES_256_GCM_SHA384", "TLS_CHACHA20_POLY1305_SHA256"}
+# Python can allow only one curve, so we take the first of these that is listed: every client has P-256.
+_CURVES = {"CurveP256": "prime256v1", "X25519": "X25519", "CurveP384": "secp384r1", "CurveP521": "secp521r1"}
 # OpenSSL would keep 20,000 sessions, and Python has no switch for that.
 _MAX_CACHED_SESSIONS = 256
 
@@ -85,6 +87,11 @@ class Tls:
             context.set_ciphers(":".join(ciphers))
         elif section.cipher_suites:
             context.minimum_version = ssl.TLSVersion.TLSv1_3
+        if curves := [name for go, name in _CURVES.items() if go in section.curve_preferences]:
+            try:
+                context.set_ecdh_curve(curves[0])
+            except ssl.SSLError:
+                raise UserError(f"this Python cannot select {curves[0]}", "list CurveP256 too") from None
         context.verify_mode = self._verify_mode
         # Like Go, trust an intermediate authority that is given without its root.
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN

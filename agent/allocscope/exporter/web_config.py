@@ -8,10 +8,11 @@ import msgspec
 
 from allocscope.errors import UserError
 from allocscope.exporter import web_schema
+from allocscope.exporter.rate_limit import RateLimit
+from allocscope.exporter.tls import Tls
 
 if TYPE_CHECKING:
     from allocscope.exporter.basic_auth import Users
-    from allocscope.exporter.tls import Tls
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +20,10 @@ MAX_FILE_BYTES = 1024 * 1024
 
 
 class WebConfig(NamedTuple):
-    tls: "Tls | None"
+    tls: Tls | None
     users: "Users | None"
     headers: dict[str, str]
+    rate_limit: RateLimit
 
     def protections(self) -> set[str]:
         present = {
@@ -61,17 +63,15 @@ class WebConfigFile:
         self._stamps = {}
         document = web_schema.parse(self._read(self._path.name))
         tls = users = None
-        if document.tls_server_config not in (None, web_schema.TlsSection()):
-            from allocscope.exporter.tls import Tls
-
-            assert document.tls_server_config
+        if document.tls_server_config and document.tls_server_config != web_schema.TlsSection():
             tls = Tls(document.tls_server_config, self._read)
         if document.basic_auth_users:
             from allocscope.exporter.basic_auth import Users
 
             users = Users(document.basic_auth_users, previous_users)
         headers = document.http_server_config and document.http_server_config.headers
-        return WebConfig(tls, users, msgspec.to_builtins(headers) or {})
+        rate = document.rate_limit or web_schema.RateSection()
+        return WebConfig(tls, users, msgspec.to_builtins(headers) or {}, RateLimit(rate.interval, rate.burst))
 
     def _read(self, name: str) -> bytes:
         if not name.isprintable():

@@ -32,6 +32,7 @@ class TlsSection(Section):
     max_version: TlsVersion = "TLS13"
     cipher_suites: list[str] = []
     prefer_server_cipher_suites: bool = True
+    curve_preferences: list[Literal["CurveP256", "X25519", "CurveP384", "CurveP521"]] = []
 
 
 class Headers(Section, omit_defaults=True):
@@ -48,10 +49,16 @@ class HttpSection(Section):
     headers: Headers | None = None
 
 
+class RateSection(Section):
+    interval: str = ""
+    burst: int = 0
+
+
 class Document(Section):
     tls_server_config: TlsSection | None = None
     http_server_config: HttpSection | None = None
     basic_auth_users: dict[str, str] | None = None
+    rate_limit: RateSection | None = None
 
 
 class _Loader(yaml.BaseLoader):
@@ -66,7 +73,7 @@ class _Loader(yaml.BaseLoader):
 
 
 _OPTIONAL_KEYS = {
-    name for section in (Document, TlsSection, HttpSection) for name in section.__struct_fields__
+    name for section in (Document, TlsSection, HttpSection, RateSection) for name in section.__struct_fields__
 }
 
 

@@ -2,7 +2,21 @@
 
 import argparse
 import contextlib
+import re
 from collections.abc import Callable
+
+_SECONDS_IN = {
+    "ns": 1e-9,
+    "us": 1e-6,
+    "µs": 1e-6,
+    "ms": 1e-3,
+    "s": 1,
+    "m": 60,
+    "h": 3600,
+    "d": 86_400,
+    "w": 604_800,
+}
+_DURATION_PART = re.compile(rf"([0-9]{{1,9}}(?:\.[0-9]+)?)({'|'.join(_SECONDS_IN)})")
 
 
 def number(value: float) -> str:
@@ -30,6 +44,14 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{number(round(seconds, 0 if seconds >= 10 else 1))} s"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from Go's spelling, as in 1h30m, with days and weeks too. Raises ValueError."""
+    parts = _DURATION_PART.findall(text)
+    if not parts or "".join(map("".join, parts)) != text:
+        raise ValueError
+    return sum(float(amount) * _SECONDS_IN[unit] for amount, unit in parts)
 
 
 def compact(value: float, base: int = 1000) -> str:
