@@ -52,7 +52,7 @@ class Connection:
 
     async def send(self, head: bytes, body: bytes) -> None:
         self.held = body
-        for rest in map(memoryview, (head, body)):
+        for rest in (memoryview(head), memoryview(body)):
             while rest:
                 rest = rest[await self.attempt(self.socket.send, rest, writes=True) :]
         self.held = b""
