@@ -26,7 +26,7 @@ def classify(text):
     line = REQUEST_LINE.match(text)
     if not line:
         return None
-    path, _, query = line[2].partition("?")
+    path, _, query = re.sub(r"^(https?|HTTPS?)://[^/?]*", "", line[2]).partition("?")
     blocking = any(
         (name == "index" and re.match(r"0*[1-9]", value)) or (name == "hash" and re.match(r"[0-9a-f]", value))
         for name, value in parse_qsl(query.replace("%", "#").replace("+", "#"))
@@ -58,6 +58,8 @@ def random_request(random):
     query = "?" + "&".join(random.sample(parameters, random.randint(0, 3))) if random.random() < 0.5 else ""
     if random.random() < 0.1:
         query = f"?filter={'x' * random.randrange(3000)}&{query[1:]}"
+    if random.random() < 0.1:
+        path = random.choice(["http://consul:8500", "HTTPS://[::1]", "http:/", "ftp://consul"]) + path
     method = random.choice([*METHODS[1:], "GET", "GET", "PURGE", "GE", "GETS"])
     return f"{method} {path}{query} HTTP/1.1\r\nHost: consul\r\nX-Note: ?index=7 {_noise(random)}\r\n\r\n"
 

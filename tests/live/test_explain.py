@@ -97,8 +97,8 @@ def test_names_the_agents_callers_that_commit_to_state_db(demo):
     assert {stack["role"] for stack in json.loads(result.stdout)["stacks"]} == {"agent"}
 
 
-def test_follows_an_allocation_through_its_restarts(demo):
-    [alloc_id] = demo.allocs["statedb-syncs"]
-    stacks = stacks_of(explain(demo.lab, alloc_id, "--seconds=6", "--json"), "on-cpu")
+def test_follows_a_job_through_its_restarts(demo):
+    [alloc_id], job = demo.allocs["statedb-syncs"], demo.jobs["statedb-syncs"]["ID"]
+    stacks = stacks_of(explain(demo.lab, job, "--seconds=6", "--json"), "on-cpu")
     assert {stack["alloc_id"] for stack in stacks} == {alloc_id}
     assert "executor" in {stack["role"] for stack in stacks}

@@ -46,6 +46,24 @@ def test_every_template_matches_itself(template):
     assert classify(f"GET {template} HTTP/1.1\r\n") == ("GET", template, False)
 
 
+@pytest.mark.parametrize(
+    ("target", "route"),
+    [
+        ("http://127.0.0.1:8500/v1/kv/a?stale", "/v1/kv/:key"),
+        ("https://consul/v1/agent/self", "/v1/agent/self"),
+        ("http://consul", "other"),
+        ("http://consul?x=/v1/txn", "other"),
+        ("/v1/peerings", "/v1/peerings"),
+        ("/v1/peering/west", "/v1/peering/*"),
+        ("/v1/partitions", "/v1/partitions"),
+        ("/v1/exported-services", "/v1/exported-services"),
+        ("/v1/imported-services", "/v1/imported-services"),
+    ],
+)
+def test_route_of(target, route):
+    assert classify(f"GET {target} HTTP/1.1\r\n") == ("GET", route, False)
+
+
 def test_random_requests_match_the_model():
     random = Random(1)
     for _ in range(5000):
@@ -59,6 +77,7 @@ PIECES = [
     "X",
     " ",
     "/v1/",
+    "http://",
     "kv/",
     "agent",
     "/",

@@ -1,22 +1,19 @@
-"""`allocscope explain`: which code in a process or allocation causes the load."""
+"""`allocscope explain`: which code in a process, job or allocation causes the load."""
 
 import argparse
 import contextlib
-import time
 from pathlib import Path
 
-from allocscope.collector import Collector, following
+from allocscope.collector import following
 from allocscope.commands import layout
 from allocscope.commands.stacks import profile
 from allocscope.commands.stacks.recorder import Recorder
-from allocscope.commands.stacks.subject import Subject, find_allocation, find_process, parse_target
+from allocscope.commands.stacks.subject import current_names, find_named, find_process, parse_target
 from allocscope.commands.stacks.symbols import Symbols
 from allocscope.errors import UserError
 from allocscope.kernel import host
-from allocscope.model.sample import parse
 from allocscope.model.text import printable
 from allocscope.model.units import between
-from allocscope.model.window import Window
 from allocscope.settings import from_arguments
 
 # Two of an executor's scans.
@@ -25,7 +22,9 @@ DEFAULT_SECONDS = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It needs root, and the distribution's BCC: python3-bpfcc or python3-bcc."
-    parser.add_argument("target", metavar="PID|ALLOC", help="a PID, or the start of an allocation's id")
+    parser.add_argument(
+        "target", metavar="PID|JOB|ALLOC", help="a PID, a job's name, or the start of an allocation's id"
+    )
     parser.add_argument(
         "--seconds",
         type=between(float, 1, 600),
@@ -52,7 +51,10 @@ def main(args: argparse.Namespace) -> int:
     settings = from_arguments(argparse.Namespace())._replace(collectors=frozenset({"statedb"}))
     # BCC starts while the probes load.
     with contextlib.closing(Symbols()) as symbols, following(settings) as collector:
-        subject = _find(target, collector)
+        names = current_names(collector)
+        subject = (
+            find_process(target, collector, names) if isinstance(target, int) else find_named(target, names)
+        )
         symbols.wait_until_ready()
         if args.output:
             _write(args.output, "", "a")
@@ -67,13 +69,6 @@ def main(args: argparse.Namespace) -> int:
     else:
         layout.print_lines(profile.as_lines(recorded, args.min_percent / 100))
     return 0
-
-
-def _find(target: int | str, collector: Collector) -> Subject:
-    names = Window(parse(b"".join(collector.render()), time.monotonic()))
-    return (
-        find_process(target, collector, names) if isinstance(target, int) else find_allocation(target, names)
-    )
 
 
 def _write(path: Path, text: str, mode: str) -> None:

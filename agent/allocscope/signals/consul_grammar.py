@@ -206,7 +206,16 @@ class _Builder(_Table):
             if node:
                 self.on(states[node[:-1]], node[-1], states[node])
         self.on(states[""], " ", FINISHED)
+        self._add_absolute_uris(states[""], states["/"], self.copy(rest, fallbacks[""]))
         return states[""]
+
+    def _add_absolute_uris(self, target: int, after_slash: int, unknown: int) -> None:
+        """A client that takes Consul for a proxy sends the scheme and the host before the path."""
+        host = self.state(None)
+        for end in " ?\r\n":
+            self.on(host, end, self.steps[unknown + _CLASSES[ord(end)]])
+        self.on(host, "/", after_slash)
+        self.spell(target, [(f"{scheme}://", host) for scheme in ("http", "https", "HTTP", "HTTPS")], unknown)
 
 
 def build_grammar() -> bytes:

@@ -23,7 +23,8 @@ TEMPLATES = (
     *_under("acl/", "login logout token/self *"),
     *_under("status/", "leader peers"),
     *_under("", "kv/:key txn snapshot namespaces discovery-chain/:service"),
-    *_under("", "connect config query event coordinate operator internal peering", "/*"),
+    *_under("", "peerings partitions exported-services imported-services"),
+    *_under("", "connect config query event coordinate operator internal peering partition namespace", "/*"),
     "/ui/*",
 )
 ROUTES = ("opaque", "other", *TEMPLATES)

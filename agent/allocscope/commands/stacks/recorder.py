@@ -12,7 +12,7 @@ from allocscope.attribution import ids
 from allocscope.collector import Collector
 from allocscope.commands import layout
 from allocscope.commands.stacks.profile import EVENTS, KERNEL_SUFFIX, UNKNOWN, Profile, Stack
-from allocscope.commands.stacks.subject import Subject
+from allocscope.commands.stacks.subject import Subject, current_names
 from allocscope.commands.stacks.symbols import KERNEL, Image, Symbols
 from allocscope.kernel.layouts import U32, U64, c_string, integers
 from allocscope.kernel.layouts import explain as layouts
@@ -38,7 +38,9 @@ class RawStack(NamedTuple):
 
 class Recorder:
     def __init__(self, collector: Collector, subject: Subject, symbols: Symbols) -> None:
+        self._collector = collector
         self._registry = collector.registry
+        self._names = current_names(collector)
         self._subject = subject
         self._symbols = symbols
         self._counts: Counter[RawStack] = Counter()
@@ -76,10 +78,12 @@ class Recorder:
         for key, (missed, *_) in self._probe.map("rations").items(layouts.RATION):
             self._missed[_EVENT_NAMES[U32.unpack(key)[0]]] += missed
 
+        # A job may have gained allocations meanwhile.
+        names = current_names(self._collector)
         stacks: Counter[Stack] = Counter()
         for raw, times in self._counts.items():
             owner = self._registry.owner(raw.owner_id) or Owner(ids.role_of(raw.owner_id))
-            if self._subject.pid or owner.alloc_id == self._subject.alloc_id:
+            if self._subject.pid or self._subject.covers(owner.alloc_id, names):
                 stacks[Stack(_EVENT_NAMES[raw.event], owner, c_string(raw.command), self._frames(raw))] += (
                     times
                 )
@@ -104,9 +108,11 @@ class Recorder:
                 self._symbols.name(own, _addresses(raw.user))
 
     def _is_foreign(self, owner_id: int) -> bool:
-        """An owner that has no name yet may turn out to be the allocation's."""
+        """An owner that has no name yet may turn out to be wanted."""
         owner = self._registry.owner(owner_id)
-        return bool(self._subject.alloc_id and owner and owner.alloc_id != self._subject.alloc_id)
+        if self._subject.pid or not owner:
+            return False
+        return not owner.alloc_id or self._subject.covers(owner.alloc_id, self._names) is False
 
     def _frames(self, raw: RawStack) -> tuple[str, ...]:
         kernel = self._symbols.name(KERNEL, _addresses(raw.kernel))
