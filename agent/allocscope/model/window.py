@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -15,11 +15,13 @@ from allocscope.model.sample import Labels, Sample, labels_of, owner_of
 Match = str | Collection[str]
 _Key = TypeVar("_Key")
 _COUNTERS = [
-    PREFIX + level + metric.name
+    (metric, node)
     for metric in metrics.TABLE
     if metric.kind == "counter"
-    for level in (("", "node_") if metric.owner_labels else ("",))
+    for node in ((False, True) if metric.owner_labels else (False,))
 ]
+# Beyond this many samples, a window adds up its counters and lets every second sample go.
+_KEPT_SAMPLES = 32
 
 
 class AllocationNames(NamedTuple):
@@ -47,6 +49,13 @@ class Values:
 
     def without(self, **matches: Match) -> "Values":
         return self._keep(matches, wanted=False)
+
+    def at_least(self, lowest: float) -> "Values":
+        """Cheap, since it reads no label: use it before the others where few series matter."""
+        return Values({text: value for text, value in self._series.items() if value >= lowest})
+
+    def scaled(self, factor: float) -> "Values":
+        return Values({text: value * factor for text, value in self._series.items()})
 
     def total(self) -> float:
         return sum(self._series.values())
@@ -80,16 +89,29 @@ def values(sample: Sample, metric: Metric, *, node: bool = False) -> Values:
     return Values({text: value for text, value in series.items() if value})
 
 
+class _Step(NamedTuple):
+    """From one sample to the next."""
+
+    before: Mapping[str, Mapping[str, float]]
+    after: Mapping[str, Mapping[str, float]]
+    # The probes and metrics that were withheld before. What they show afterwards rose at an unknown time.
+    withheld: Collection[str]
+
+
 class Window:
     """One node over any span. The samples between its ends keep the counts of owners that expire."""
 
     def __init__(self, first: Sample) -> None:
         self.first = self.last = first
+        # For peaks and trends: both ends, and some of the samples between them.
+        self.samples = [first]
         # How much of the span was measured. The time before a restart of allocscope was not.
         self.seconds = 0.0
         # When allocscope started anew.
         self.restarts: list[float] = []
-        self._increases: dict[str, defaultdict[str, float]] = {name: defaultdict(float) for name in _COUNTERS}
+        self._steps: list[_Step] = []
+        self._increases: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self._steps_added: dict[str, int] = {}
         self._allocation_labels: dict[str, float] = {}
         self._failed_probes: set[str] = set()
         self._unmeasured: dict[str, str] = {}
@@ -97,20 +119,21 @@ class Window:
 
     def extend(self, sample: Sample) -> "Window":
         """Take in the next sample. Call this only before asking who is who, which is worked out once."""
-        earlier, step = self.last.series, sample.steady_time - self.last.steady_time
+        step = _Step(self.last.series, sample.series, self._withheld)
+        seconds = sample.steady_time - self.last.steady_time
         if (started := started_at(sample)) != started_at(self.last):
             self.restarts.append(started)
             # A remote agent's clock may differ from ours, and the steady clock begins again at a reboot.
-            span = max(step, sample.time - self.last.time)
-            earlier, step = {}, sample.time - started if 0 < sample.time - started < span else span
-        for name, increases in self._increases.items():
-            before = earlier.get(name, {})
-            for text, now in sample.series.get(name, {}).items() - before.items():
-                # A series appears when it first rises above zero. One that fell has expired and come back.
-                then = before.get(text, 0)
-                if increase := now - then if now >= then else now:
-                    increases[text] += increase
-        self.seconds += step
+            span = max(seconds, sample.time - self.last.time)
+            seconds = sample.time - started if 0 < sample.time - started < span else span
+            step = _Step({}, sample.series, ())
+        if len(self.samples) >= _KEPT_SAMPLES:
+            for metric, node in _COUNTERS:
+                self.increase(metric, node=node)
+            self._steps, self._steps_added, self.samples = [], {}, self.samples[::2]
+        self._steps.append(step)
+        self.samples.append(sample)
+        self.seconds += seconds
         self._note(sample)
         self.last = sample
         return self
@@ -118,9 +141,11 @@ class Window:
     def _note(self, sample: Sample) -> None:
         self._allocation_labels.update(sample.series.get(_name(metrics.ALLOC_INFO), {}))
         probes = sample.series.get(_name(metrics.PROBE_UP), {})
-        self._failed_probes |= {labels_of(text)["probe"] for text, up in probes.items() if not up}
-        for labels, _ in values(sample, metrics.UNMEASURED_INFO):
-            self._unmeasured[labels["metric"]] = labels["reason"]
+        failed = {labels_of(text)["probe"] for text, up in probes.items() if not up}
+        unmeasured = {each["metric"]: each["reason"] for each, _ in values(sample, metrics.UNMEASURED_INFO)}
+        self._failed_probes |= failed
+        self._unmeasured |= unmeasured
+        self._withheld = failed | unmeasured.keys()
 
     @property
     def start(self) -> float:
@@ -132,7 +157,32 @@ class Window:
 
     def increase(self, metric: Metric, *, node: bool = False) -> Values:
         """How far a counter rose. With `node`, its sum by role, which includes owners without a name."""
-        return Values(self._increases[_name(metric, node)])
+        name = _name(metric, node)
+        increases = self._increases[name]
+        for step in self._steps[self._steps_added.get(name, 0) :]:
+            before = step.before.get(name, {})
+            if not before and (metric.probe in step.withheld or metric.name in step.withheld):
+                continue
+            for text, now in step.after.get(name, {}).items():
+                # A series appears when it first rises above zero. One that fell has expired and come back.
+                if now != (then := before.get(text, 0)):
+                    increases[text] += now - then if now > then else now
+        self._steps_added[name] = len(self._steps)
+        return Values({text: increase for text, increase in increases.items() if increase})
+
+    def rate(self, metric: Metric, *, node: bool = False) -> Values:
+        """A counter's increase for each second."""
+        increases = self.increase(metric, node=node)
+        return increases.scaled(1 / self.seconds) if self.seconds else Values({})
+
+    def highest(self, metric: Metric) -> Values:
+        """Each series of a gauge at its highest, also those that ended within the window."""
+        highest: dict[str, float] = {}
+        for sample in self.samples:
+            for text, value in sample.series.get(_name(metric), {}).items():
+                if value > highest.get(text, 0):
+                    highest[text] = value
+        return Values(highest)
 
     def now(self, metric: Metric, *, node: bool = False) -> Values:
         return values(self.last, metric, node=node)
@@ -194,8 +244,12 @@ class Window:
 
     @cached_property
     def nomad_versions(self) -> list[tuple[int, ...]]:
-        found = (re.match(r"v?(\d+)\.(\d+)\.(\d+)", node["nomad_version"]) for node in self.nodes)
-        return sorted({tuple(map(int, match.groups())) for match in found if match})
+        """Of the clients on this host, oldest first."""
+        return _versions(node["nomad_version"] for node in self.nodes)
+
+    @cached_property
+    def server_versions(self) -> list[tuple[int, ...]]:
+        return _versions(self.now(metrics.SERVERS).by("nomad_version"))
 
     @property
     def title(self) -> str:
@@ -211,6 +265,11 @@ class Window:
 
 def started_at(sample: Sample) -> float:
     return float(sample.series.get("process_start_time_seconds", {}).get("", 0))
+
+
+def _versions(texts: Iterable[str]) -> list[tuple[int, ...]]:
+    found = (re.match(r"v?(\d{1,9})\.(\d{1,9})\.(\d{1,9})", text) for text in texts)
+    return sorted({tuple(map(int, match.groups())) for match in found if match})
 
 
 def _name(metric: Metric, node: bool = False) -> str:
