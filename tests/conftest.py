@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.lab")
 
+from tests.lab.browser import launched  # noqa: E402
 from tests.lab.sandbox import Lab, held_lock  # noqa: E402
 from tests.lab.support import SLOWDOWN, Unavailable  # noqa: E402
 
@@ -29,6 +30,12 @@ def lab():
 def module_lab():
     with Lab() as lab:
         yield lab
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with launched() as browser:
+        yield browser
 
 
 def pytest_addoption(parser):

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.lab.support import Unavailable, file_lock, timeout_paused
@@ -91,7 +92,12 @@ def _from_conda(name, version):
         await rattler.install(records, directory, cache_dir=downloads, show_progress=False)
         shutil.rmtree(downloads)
 
-    return _cached(f"{name}-{version}", lambda directory: asyncio.run(install(directory))) / "bin" / name
+    def fill(directory):
+        # While a browser is open, Playwright's event loop occupies this thread.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(asyncio.run, install(directory)).result()
+
+    return _cached(f"{name}-{version}", fill) / "bin" / name
 
 
 def _from_debian(package, program):
