@@ -18,7 +18,9 @@ from allocscope import __version__
 from allocscope.attribution.ledger import Ledger
 from allocscope.attribution.registry import Registry
 from allocscope.errors import UserError
-from allocscope.exporter.render import render_ledger, render_process
+from allocscope.exporter.render import process_figures, render_ledger, render_process
+from allocscope.history.reading import Reading
+from allocscope.history.recorder import Recorder
 from allocscope.inventory.inventory import Inventory
 from allocscope.kernel import allocator, host
 from allocscope.kernel.loader import Loader
@@ -38,8 +40,6 @@ log = logging.getLogger(__name__)
 INVENTORY_PROBES = ("statedb", "evals")
 SIGNALS = tuple(probe for probe in metrics.PROBES if probe not in INVENTORY_PROBES)
 TICK_SECONDS = 1
-# Without scrapes the kernel's tables still have to be emptied of what has ended.
-UNSCRAPED_SECONDS = 65
 SWEEP_SECONDS = 10
 TRIM_SECONDS = 60
 
@@ -54,7 +54,7 @@ class ProbeStatus(NamedTuple):
 class Collector:
     """Raises UserError if nothing can run. A single probe that cannot shows in `probes`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, keeps_history: bool = False) -> None:
         host.require_all()
         self._start_time = time.time()
         self._lock = threading.Lock()
@@ -64,7 +64,7 @@ class Collector:
         self._enabled = [name for name in SIGNALS if name in settings.collectors]
         self.signals: dict[str, Signal] = {}
         self._dropped: dict[str, int] = {}
-        self._last_reading = self._last_sweep = self._last_trim = self.last_tick = time.monotonic()
+        self._last_sweep = self._last_trim = self.last_tick = time.monotonic()
         with contextlib.ExitStack() as cleanup:
             self._inventory = Inventory(
                 self.ledger,
@@ -79,6 +79,9 @@ class Collector:
             self._owners = cleanup.enter_context(contextlib.closing(Owners(self.loader, self.registry)))
             self._load_signals(Context(self.loader, self.registry, self._owners, settings), cleanup)
             self.ledger.replace(metrics.BUILD_INFO, {(__version__, sys.version.split()[0]): 1})
+            directory = settings.history_directory if keeps_history else None
+            self.history = Recorder(self.ledger, directory, settings.history_bytes)
+            cleanup.callback(self.history.close)
             self._read()
             self._cleanup = cleanup.pop_all()
         allocator.trim()
@@ -111,8 +114,14 @@ class Collector:
 
     def render(self, level: Level = "alloc") -> list[bytes]:
         with self._lock:
+            self.history.schedule.note_scrape(time.monotonic())
             self._read()
             return [*render_ledger(self.ledger, level), render_process(self._start_time)]
+
+    def recent(self, seconds: float) -> list[Reading]:
+        """The readings of the last so many seconds, ending in a fresh one."""
+        with self._lock:
+            return self.history.recent(seconds, self._read(wanted=True))
 
     def follow(self, stop_fd: int, on_tick: Callable[[], None] = lambda: None) -> None:
         """Name processes as they start, until `stop_fd` can be read."""
@@ -168,7 +177,7 @@ class Collector:
         self._supervisor.run("owners", "correct owners", self._owners.correct)
         for name, signal in self.signals.items():
             self._supervisor.run(name, "keep up", signal.tick)
-        if now - self._last_reading >= UNSCRAPED_SECONDS:
+        if self.history.schedule.wants_reading(now):
             self._read()
         else:
             self._follow_nomad()
@@ -179,8 +188,8 @@ class Collector:
             gc.collect()
             allocator.trim()
 
-    def _read(self) -> None:
-        self._last_reading = now = time.monotonic()
+    def _read(self, *, wanted: bool = False) -> Reading | None:
+        now = time.monotonic()
         run, census = self._supervisor.run, self._census
         self._name_processes()
         self._follow_nomad()
@@ -193,6 +202,7 @@ class Collector:
             self._last_sweep = now
             self._sweep()
         self._publish_health()
+        return self.history.note(partial(process_figures, self._start_time), wanted=wanted)
 
     def _sweep(self) -> None:
         """Only right after a reading, so that the rows that go hold nothing new."""

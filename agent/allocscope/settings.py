@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ from allocscope.errors import UserError
 from allocscope.model.metrics import PROBES
 
 MAX_CONSUL_PORTS = 16
+_BYTES_IN = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 class Settings(NamedTuple):
@@ -20,6 +22,8 @@ class Settings(NamedTuple):
     core_mhz: float | None = None
     hooks: Literal["fentry", "tracepoint"] | None = None
     log_level: str = "info"
+    history_directory: Path = Path("/var/lib/allocscope")
+    history_bytes: int = 256 * 10**6
     collectors: frozenset[str] = frozenset(PROBES)
 
 
@@ -36,6 +40,20 @@ def _megahertz(text: str) -> float:
     except ValueError:
         pass
     raise ValueError("a number of MHz from 1 to 100000")
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([kmg]i?)b?|0", text.lower())
+    size = int(float(match[1]) * _BYTES_IN[match[2] + "b"]) if match and match[1] else 0
+    if not match or 0 < size < 10**5:
+        raise ValueError("0, or a size from 100kB on, such as 256MB or 1GiB")
+    return size
+
+
+def _directory(text: str) -> Path:
+    if not text:
+        raise ValueError("a directory")
+    return Path(text)
 
 
 def _one_of(values: Mapping[str, object]) -> Callable[[str], object]:
@@ -67,6 +85,14 @@ _FLAGS = (
     _Flag(
         "node.core-mhz", "core_mhz", "MHZ", _megahertz, "Nomad's compute for one core, where it is not found"
     ),
+    _Flag(
+        "history.dir",
+        "history_directory",
+        "DIR",
+        _directory,
+        "where history goes (default /var/lib/allocscope)",
+    ),
+    _Flag("history.size", "history_bytes", "SIZE", _size, "its cap (default 256MB); 0 writes nothing"),
     _Flag(
         "hooks",
         "hooks",
@@ -110,6 +136,8 @@ def _values(flag: _Flag, given: list[str] | None, environ: Mapping[str, str]) ->
         given = [environ[source]] if environ.get(source, "").strip() else []
     if flag.repeatable:
         given = [part for text in given for part in text.replace(",", " ").split() or [""]]
+    elif len(set(given)) > 1:
+        raise UserError(f"{source} is given twice", "it takes one value")
     values = []
     for text in given:
         try:
@@ -122,6 +150,9 @@ def _values(flag: _Flag, given: list[str] | None, environ: Mapping[str, str]) ->
 def from_arguments(args: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> Settings:
     """An empty namespace gives what the environment alone says."""
     fields: dict[str, Any] = {}
+    # systemd sets this for a unit with StateDirectory.
+    if state_directories := environ.get("STATE_DIRECTORY"):
+        fields["history_directory"] = Path(state_directories.partition(":")[0])
     for flag in _FLAGS:
         if values := _values(flag, getattr(args, flag.field, None), environ):
             fields[flag.field] = tuple(dict.fromkeys(values)) if flag.repeatable else values[-1]

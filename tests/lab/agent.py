@@ -71,6 +71,7 @@ class Allocscope(Service):
         self.address = f"127.0.0.1:{port}"
         self.url = f"http://{self.address}"
         listen = [] if port == DEFAULT_PORT else [f"--web.listen-address={self.address}"]
+        listen += [f"--history.dir={lab.directory}/history-{port}"] if listen else []
         super().__init__(lab, "allocscope", [program, "run", *listen, *flags], UNIT_ENVIRONMENT | (env or {}))
         lab.take_machine_lock()
         self.start()

@@ -173,6 +173,7 @@ class Lab:
             "TMPDIR": str(self.directory / "tmp"),
             "LANG": "C.UTF-8",
             "CHECKPOINT_DISABLE": "1",
+            "ALLOCSCOPE_HISTORY_DIR": str(self.directory / "history"),
             **(extra or {}),
         }
 

@@ -25,6 +25,18 @@ def test_a_flag_wins_over_its_variable():
     assert (given.consul_ports, given.meta_keys) == ((1, 2), ("a", "b"))
 
 
+def test_a_flag_that_takes_one_value_refuses_a_second():
+    with pytest.raises(UserError, match="listen-address is given twice"):
+        parse("--web.listen-address=:1", "--web.listen-address=:2")
+
+
+def test_history_goes_to_the_state_directory_unless_told_otherwise():
+    assert str(parse(STATE_DIRECTORY="/a:/b").history_directory) == "/a"
+    assert str(parse(STATE_DIRECTORY="/a", ALLOCSCOPE_HISTORY_DIR="/c").history_directory) == "/c"
+    sizes = [parse(f"--history.size={text}").history_bytes for text in ("0", "1.5GB", "2 MiB", "64m")]
+    assert sizes == [0, 1_500_000_000, 2 << 20, 64_000_000]
+
+
 def test_collectors_are_switched_off_either_way():
     given = parse(
         "--no-collector.usage", ALLOCSCOPE_NO_COLLECTOR_EVALS="True", ALLOCSCOPE_NO_COLLECTOR_FSYNC="0"
@@ -38,6 +50,8 @@ def test_collectors_are_switched_off_either_way():
         ("--consul.port=65536", "--consul.port is '65536'; give a port"),
         ("--consul.port=", "--consul.port is ''"),
         ("--node.core-mhz=nan", "number of MHz"),
+        ("--history.size=256", "such as 256MB"),
+        ("--history.size=1kB", "from 100kB on"),
         ("--hooks=kprobe", "one of auto, fentry, tracepoint"),
         (f"--consul.port={','.join(map(str, range(1, 18)))}", "at most 16"),
     ],
@@ -47,7 +61,10 @@ def test_a_bad_value_names_its_flag(argument, message):
         parse(argument)
 
 
-@given(st.sampled_from(["CONSUL_PORT", "NODE_CORE_MHZ", "HOOKS", "NO_COLLECTOR_USAGE"]), st.text())
+@given(
+    st.sampled_from(["CONSUL_PORT", "NODE_CORE_MHZ", "HOOKS", "HISTORY_SIZE", "NO_COLLECTOR_USAGE"]),
+    st.text(),
+)
 def test_any_text_is_a_setting_or_one_line(name, text):
     try:
         given = parse(**{f"ALLOCSCOPE_{name}": text})

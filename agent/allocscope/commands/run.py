@@ -12,6 +12,7 @@ from allocscope import __version__
 from allocscope.collector import Collector
 from allocscope.commands import notify
 from allocscope.errors import UserError
+from allocscope.exporter.history_pages import HistoryPages
 from allocscope.exporter.server import Server
 from allocscope.kernel import allocator
 from allocscope.settings import add_arguments, from_arguments
@@ -47,13 +48,13 @@ def main(args: argparse.Namespace) -> int:
             lambda: time.monotonic() - collector.last_tick < STALLED_SECONDS,
         )
         try:
-            collector = cleanup.enter_context(contextlib.closing(Collector(settings)))
+            collector = cleanup.enter_context(contextlib.closing(Collector(settings, keeps_history=True)))
         finally:
             cleanup.callback(server.close)
         _report(collector, server.url)
         gc.freeze()
         gc.enable()
-        server.start()
+        server.start(HistoryPages(collector.history, collector.recent))
         notify.notify("READY=1")
         watched = notify.watchdog_seconds() is not None
         collector.follow(stop_fd, lambda: notify.notify("WATCHDOG=1") if watched else None)

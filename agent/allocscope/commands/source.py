@@ -2,15 +2,23 @@
 
 import argparse
 import contextlib
+import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+
+import msgspec
 
 from allocscope import settings
 from allocscope.commands.flags import Once
 from allocscope.errors import UserError
+from allocscope.history.archive import MAX_SEGMENT_BYTES, RECENT_PATH, Archive, Index
+from allocscope.history.segment import Segment, SegmentName
 from allocscope.model.metrics import BUILD_INFO, PREFIX
 from allocscope.model.sample import Sample, parse
+from allocscope.model.text import printable
+from allocscope.model.window import Window
 from allocscope.net.address import Address
 from allocscope.net.client import HttpClient, NotListening
 from allocscope.net.credentials import Certificates, SettingNames, read_secret
@@ -20,6 +28,8 @@ DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
 TIMEOUT_SECONDS = 10
 # The agent's bounds on series keep its largest scrape under 40 MB.
 MAX_SCRAPE_BYTES = 128 * 2**20
+# Pollers and scanning executors wake every 5 s: in a shorter window they come and go.
+SHORTEST_WINDOW_SECONDS = 5
 
 _OPTIONS = (
     ("agent", "URL", f"the agent to read (default: {DEFAULT_URL}); https://USER@HOST:PORT logs in"),
@@ -78,18 +88,47 @@ class Agent:
         return cls(args.agent or DEFAULT_URL, args.agent_password_file, files)
 
     def scrape(self) -> bytes:
+        if (page := self._get("/metrics", MAX_SCRAPE_BYTES)) is None:
+            raise UserError(f"{self.address} answered HTTP 404, not metrics", "check --agent")
+        return page
+
+    def recent(self, seconds: float) -> list[Sample]:
+        """Its latest readings, ending in a fresh one, on our steady clock. 0.1.0 keeps none."""
+        readings = list(Segment(self._recent_segment(seconds)))
+        shift = time.monotonic() - readings[-1].steady_time if readings else 0
+        return [each._replace(steady_time=each.steady_time + shift).sample() for each in readings]
+
+    def archive(self) -> Archive:
+        name = self._http.peer
         try:
-            with self._http.request("/metrics") as response:
+            index = msgspec.json.decode(self._get("/history", MAX_SEGMENT_BYTES) or b"", type=Index)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise UserError(f"{name} serves no history", "check --agent, or upgrade that agent") from None
+        problem = index.problem and f"it is not recording: {printable(index.problem)}"
+        if segments := list(filter(None, map(SegmentName.parse, index.segments))):
+            return Archive(
+                name, segments, lambda each: self._get(f"/history/{each}", MAX_SEGMENT_BYTES) or b"", problem
+            )
+        in_memory = self._recent_segment(3600)
+        starts = [SegmentName(1, int(reading.time)) for reading in Segment(in_memory)]
+        return Archive(name, starts[:1], lambda _: in_memory, problem)
+
+    def _recent_segment(self, seconds: float) -> bytes:
+        return self._get(f"{RECENT_PATH}?seconds={math.ceil(seconds)}", MAX_SEGMENT_BYTES) or b""
+
+    def _get(self, target: str, limit: int) -> bytes | None:
+        """None if there is no such page."""
+        try:
+            with self._http.request(target) as response:
                 if response.status == 401:
                     raise UserError(
                         f"{self._http.peer} refused the login",
                         "put the user in --agent (https://USER@HOST:PORT) and give --agent.password-file",
                     )
-                if response.status != 200:
-                    raise UserError(
-                        f"{self.address} answered HTTP {response.status}, not metrics", "check --agent"
-                    )
-                return response.read(MAX_SCRAPE_BYTES)
+                if response.status not in (200, 404):
+                    remedy = "raise its rate_limit" if response.status == 429 else "check --agent"
+                    raise UserError(f"{self.address} answered HTTP {response.status}, not metrics", remedy)
+                return response.read(limit) if response.status == 200 else None
         except NotListening:
             raise NotListening(
                 f"no agent listens at {self.address}", "start 'allocscope run' there, or correct --agent"
@@ -99,11 +138,15 @@ class Agent:
 class Source:
     """Takes samples. The first is taken at once, so that a wrong address fails before any wait."""
 
-    def __init__(self, scrape: Callable[[], bytes], name: str, *, local: bool) -> None:
+    def __init__(
+        self, scrape: Callable[[], bytes], name: str, *, local: bool, recorded: Sequence[Sample] = ()
+    ) -> None:
         self._scrape = scrape
         self.name = name
         self.local = local
-        self.first = self.sample()
+        # What the agent had recorded, if it was asked. It ends in `first`.
+        self.recorded = recorded
+        self.first = recorded[-1] if recorded else self.sample()
 
     def sample(self, at: float = 0) -> Sample:
         """Wait until the monotonic clock shows `at`, then scrape."""
@@ -114,13 +157,24 @@ class Source:
             raise UserError(f"{self.name} is not an allocscope agent", "check --agent")
         return sample
 
+    def recorded_window(self) -> Window | None:
+        """None if nothing was recorded. For an agent that has only just started, this waits a few seconds."""
+        if not self.recorded:
+            return None
+        window = reduce(Window.extend, self.recorded[1:], Window(self.recorded[0]))
+        if window.seconds < SHORTEST_WINDOW_SECONDS:
+            window.extend(self.sample(at=window.first.steady_time + SHORTEST_WINDOW_SECONDS))
+        return window
+
 
 @contextlib.contextmanager
-def connect(args: argparse.Namespace) -> Iterator[Source]:
+def connect(args: argparse.Namespace, recorded_seconds: float = 0) -> Iterator[Source]:
+    """With `recorded_seconds`, it begins with that much of the agent's recent past, if there is any."""
     agent = Agent.from_arguments(args)
     with contextlib.ExitStack() as stack:
         try:
-            source = Source(agent.scrape, str(agent.address), local=agent.address.is_local)
+            recorded = agent.recent(recorded_seconds) if recorded_seconds else []
+            source = Source(agent.scrape, str(agent.address), local=agent.address.is_local, recorded=recorded)
         except NotListening:
             if args.agent:
                 raise

@@ -1,4 +1,4 @@
-"""The agent's web server: /metrics, /-/healthy and a landing page."""
+"""The agent's web server: /metrics, /history, /-/healthy and a landing page."""
 
 import asyncio
 import io
@@ -12,10 +12,12 @@ from isal import isal_zlib
 
 from allocscope.exporter import http
 from allocscope.exporter.connections import Connection, Connections
+from allocscope.exporter.history_pages import HistoryPages
 from allocscope.exporter.http import Refusal, Request, Response, text_response
 from allocscope.exporter.landing import landing_page
 from allocscope.exporter.listener import listen, url_of
 from allocscope.exporter.worker import Worker
+from allocscope.history.archive import RECENT_PATH
 from allocscope.model.metrics import LEVELS, Level
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ RESPONSE_SECONDS = 60
 IDLE_SECONDS = 330
 
 _GZIP_FORMAT = 16 + isal_zlib.MAX_WBITS
+_FAILED = text_response(HTTPStatus.INTERNAL_SERVER_ERROR, "The reading failed; see the agent's log.")
 
 
 class Server:
@@ -49,6 +52,8 @@ class Server:
             self._config_file = module.WebConfigFile(web_config)
         self.connections = Connections(self._serve)
         self._reader = Worker("scrape", self.connections.release_pages)
+        # A slow disk must not hold up a scrape.
+        self._archivist = Worker("history", self.connections.release_pages)
         # Wrong passwords get a fifth of a core at most.
         self._verifier = Worker("bcrypt", rest_after_failure=4)
         config = self._config()
@@ -58,15 +63,16 @@ class Server:
         self._closing = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="http", daemon=True)
 
-    def start(self) -> None:
+    def start(self, history: HistoryPages | None = None) -> None:
+        self._history = history
         self._thread.start()
 
     def close(self) -> None:
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(self._closing.set)
             self._thread.join()
-        for each in (self._loop, self._listener, self._reader, self._verifier):
-            each.close()
+        self._loop.close()
+        self._listener.close()
 
     def _run(self) -> None:
         # Leaving the runner cancels every task, and so closes every connection.
@@ -122,6 +128,12 @@ class Server:
         match request.path:
             case "/metrics":
                 return await self._metrics(connection, request)
+            case path if self._history and path == RECENT_PATH:
+                seconds = request.query.get("seconds", "60")
+                return await self._reader.run(connection, self._history.present, seconds) or _FAILED
+            case path if self._history and f"{path}/".startswith("/history/"):
+                name = path.removeprefix("/history").removeprefix("/")
+                return await self._archivist.run(connection, self._history.stored, name) or _FAILED
             case "/-/healthy" if self._healthy():
                 return text_response(HTTPStatus.OK, "Healthy")
             case "/-/healthy":
@@ -137,7 +149,7 @@ class Server:
             return text_response(HTTPStatus.BAD_REQUEST, f"level must be one of {', '.join(LEVELS)}.")
         page = await self._reader.run(connection, self._page, level, request.accepts_gzip)
         if page is None:
-            return text_response(HTTPStatus.INTERNAL_SERVER_ERROR, "The reading failed; see the agent's log.")
+            return _FAILED
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8", "Vary": "Accept-Encoding"}
         if request.accepts_gzip:
             headers["Content-Encoding"] = "gzip"

@@ -1,10 +1,11 @@
-"""A thread for one kind of slow work. Connections that wait for equal jobs share one run."""
+"""One kind of slow work, done off the serving thread. Connections that wait for equal jobs share one run."""
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Awaitable, Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from allocscope.exporter.connections import Connection, crowds
@@ -23,7 +24,6 @@ class Worker:
         self._name = name
         self._make_room = make_room
         self._rest_after_failure = rest_after_failure
-        self._thread = ThreadPoolExecutor(1, name)
         self._waiting: dict[Connection, tuple[_Job, asyncio.Future[Any]]] = {}
         self._task: asyncio.Task[None] | None = None
 
@@ -42,9 +42,6 @@ class Worker:
             connection.awaits_page = False
             del self._waiting[connection]
 
-    def close(self) -> None:
-        self._thread.shutdown(wait=False)
-
     async def _work(self) -> None:
         """One job at a time, so that none queues up for a client that has gone."""
         while self._waiting:
@@ -57,12 +54,19 @@ class Worker:
                 await asyncio.sleep(0 if succeeded else (time.monotonic() - began) * self._rest_after_failure)
 
     async def _deliver(self, job: _Job) -> bool:
-        try:
-            value = await asyncio.wrap_future(self._thread.submit(job[0], *job[1]))
-        except Exception:
-            log.exception("the %s thread failed", self._name)
-            value = None
+        outcome: Future[object] = Future()
+        # A daemon, unlike an executor's thread, lets the agent end while a disk hangs.
+        threading.Thread(target=self._carry_out, args=(job, outcome), name=self._name, daemon=True).start()
+        value = await asyncio.wrap_future(outcome)
         for wanted, result in self._waiting.values():
             if wanted == job and not result.done():
                 result.set_result(value)
         return bool(value)
+
+    def _carry_out(self, job: _Job, outcome: Future[object]) -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(job[0](*job[1]))
+            except Exception:
+                log.exception("the %s thread failed", self._name)
+                outcome.set_result(None)

@@ -568,5 +568,12 @@ UNMEASURED_INFO = _plain(
     "metric",
     "reason",
 )
+HISTORY_SIZE = _plain("history_size_bytes", "gauge", "The room that history takes on disk.", unit="bytes")
+HISTORY_LOST = _plain(
+    "history_lost_readings_total",
+    "counter",
+    "Readings that were not stored; cause is disk_full, slow_disk, in_use, too_small or error.",
+    "cause",
+)
 
 PROBES = tuple(dict.fromkeys(metric.probe for metric in TABLE if metric.probe))

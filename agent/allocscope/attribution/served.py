@@ -1,0 +1,50 @@
+"""Which series the ledger gives at a level, under the names that /metrics and history have for them."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from allocscope.attribution.ledger import Histogram, Ledger, Series
+from allocscope.model.metrics import DURATION_BOUNDS, LEVELS, PREFIX, TABLE, Level, Metric
+
+BOUND_LABELS = [b"%g" % (bound / 1e9) for bound in DURATION_BOUNDS] + [b"+Inf"]
+
+
+def name_at(metric: Metric, level: Level) -> str:
+    return f"{PREFIX}{'' if level == 'alloc' else level + '_'}{metric.name}"
+
+
+def families(ledger: Ledger, finest: Level = "alloc") -> Iterator[tuple[Metric, Level, Series]]:
+    """A histogram comes without series; they are in `ledger.histograms`."""
+    levels = LEVELS[: LEVELS.index(finest) + 1]
+    for metric in TABLE:
+        if metric in ledger.withheld:
+            continue
+        if sums := ledger.owned.get(metric):
+            for level, series in zip(levels, (sums.node, sums.job, sums.owner), strict=False):
+                if series:
+                    yield metric, level, series
+        elif ledger.histograms.get(metric):
+            yield metric, "alloc", {}
+        elif metric.level in levels and (series := ledger.plain.get(metric, {})):
+            yield metric, "alloc", series
+
+
+def cumulative(histogram: Histogram) -> list[int]:
+    """The count up to each of `BOUND_LABELS`."""
+    return list(accumulate(bucket.value for bucket in histogram.buckets))
+
+
+def histogram_series(
+    metric: Metric, histograms: Mapping[bytes, Histogram]
+) -> Iterator[tuple[str, Series, int]]:
+    """The name, series and scale of each of its three parts."""
+    counts = {labels: cumulative(histogram) for labels, histogram in histograms.items()}
+    buckets = {
+        b'%b,le="%b"' % (labels, bound): count
+        for labels in counts
+        for bound, count in zip(BOUND_LABELS, counts[labels], strict=True)
+    }
+    name = PREFIX + metric.name
+    yield f"{name}_bucket", buckets, 1
+    yield f"{name}_sum", {labels: each.sum.value for labels, each in histograms.items()}, metric.scale
+    yield f"{name}_count", {labels: each[-1] for labels, each in counts.items()}, 1

@@ -1,0 +1,72 @@
+"""Frames: compressed pieces of a file, each with a length and a checksum."""
+
+import struct
+import zlib
+from collections.abc import Iterator
+
+from isal import isal_zlib
+
+from allocscope.errors import UserError
+
+MAX_FRAME_BYTES = 32 * 2**20
+# The length of the zlib stream that follows, and its Adler-32.
+_HEADER = struct.Struct("<II")
+_ADLER_MODULUS = 65521
+
+
+class Damaged(UserError):
+    """Recorded data is not what allocscope wrote, or is past a limit."""
+
+
+def pack(content: bytes) -> bytes:
+    # Small numbers seldom repeat in runs, which is the case that this strategy is for.
+    packer = zlib.compressobj(4, strategy=zlib.Z_FILTERED)
+    stream = packer.compress(content) + packer.flush()
+    return _HEADER.pack(len(stream), zlib.adler32(stream)) + stream
+
+
+def unpack(data: bytes) -> Iterator[bytes]:
+    """The content of each frame, up to the first that is beyond repair."""
+    view, offset = memoryview(data), 0
+    while offset + _HEADER.size < len(data):
+        length, checksum = _HEADER.unpack_from(view, offset)
+        offset += _HEADER.size
+        stream = view[offset : offset + length]
+        # A stream marks its own end and has its own checksum, so a wrong header does no harm.
+        found = _inflate(stream) or _inflate(view[offset:]) or _repair(stream, checksum)
+        if not found:
+            return
+        yield found[0]
+        offset += found[1]
+
+
+def _inflate(stream: memoryview | bytearray) -> tuple[bytes, int] | None:
+    """The content, and the length of the stream."""
+    unpacker = isal_zlib.decompressobj()
+    try:
+        content = unpacker.decompress(stream, MAX_FRAME_BYTES + 1)
+    except isal_zlib.error:  # type: ignore[misc]
+        return None
+    if len(content) > MAX_FRAME_BYTES:
+        raise Damaged(f"a reading expands to more than {MAX_FRAME_BYTES >> 20} MiB")
+    return (content, len(stream) - len(unpacker.unused_data)) if unpacker.eof else None
+
+
+def _repair(stream: memoryview, checksum: int) -> tuple[bytes, int] | None:
+    """Put one wrong byte right, since every later frame of the file builds on this one.
+
+    Adler-32's first sum is off by the error, and its second by the error times its distance from the end.
+    """
+    (weighted, plain), (found_weighted, found_plain) = (
+        divmod(x, 2**16) for x in (checksum, zlib.adler32(stream))
+    )
+    error = (plain - found_plain + 255) % _ADLER_MODULUS - 255
+    if not 0 < abs(error) <= 255:
+        return None
+    distance = (weighted - found_weighted) * pow(error, -1, _ADLER_MODULUS) % _ADLER_MODULUS or _ADLER_MODULUS
+    for position in range(len(stream) - distance, -1, -_ADLER_MODULUS)[:16]:
+        mended = bytearray(stream)
+        mended[position] = (mended[position] + error) % 256
+        if found := _inflate(mended):
+            return found
+    return None
