@@ -8,7 +8,7 @@ BENCH ?=
 BROWSER_PACKAGE := $(shell . /etc/os-release; test "$$ID" = ubuntu || echo chromium)
 
 .DEFAULT_GOAL := help
-.PHONY: help run test test-all lint venv system-packages demo bench wheel lock clean
+.PHONY: help run test test-all lint venv system-packages demo pictures bench wheel lock clean
 
 help: ## list the targets
 	@grep -h '^[a-z-]*:.*## ' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | expand -t 14
@@ -63,6 +63,9 @@ test-all: lint ## the same tests and the slow ones, without the guest (root)
 
 demo: venv ## run five loads on a real Nomad, and show who causes each (root)
 	$(VENV)/bin/python -m tests.lab.demo $(ARGS)
+
+pictures: venv ## draw the manual's pictures of the dashboards anew, from the demo (root)
+	$(VENV)/bin/python -m tests.lab.pictures
 
 bench: venv ## measure the cost beside the peers (root); BENCH="scrape hooks" picks some
 	$(VENV)/bin/python -m tests.bench $(BENCH)

@@ -16,14 +16,14 @@ from dashboards.promql import (
     TARGET,
     TASK,
     TERMINAL,
+    Lookback,
     Scope,
-    Window,
     one_of,
 )
 
 ALL = Scope()
 # How long one event keeps its alert firing.
-EVENT_WINDOW = Window.of(600)
+EVENT_WINDOW = Lookback.of(600)
 SUSTAINED = "10m"
 
 NODE = "{{ $labels.instance }}"
@@ -229,7 +229,7 @@ def lifecycles() -> Iterator[Alert]:
         f"{COUNT} process(es) of {JOB_OR_ROLE} on {NODE} outlived their task.",
         "Run `allocscope diagnose` there to see whose they are.",
     )
-    loops = ALL.events(ALL.job(metrics.TASK_LOOP_STARTS), Window.of(metrics.RESTART_LOOP_SECONDS))
+    loops = ALL.events(ALL.job(metrics.TASK_LOOP_STARTS), Lookback.of(metrics.RESTART_LOOP_SECONDS))
     yield Alert(
         "restart-loop",
         f"sum without (role) ({loops})",
@@ -266,7 +266,7 @@ def overhead() -> Iterator[Alert]:
             cause,
             duration="30m",
         )
-    memory, ago = ALL.node(metrics.MEMORY_ANON, AGENT), Window.of(limits.AGENT_MEMORY_GROWTH_SECONDS)
+    memory, ago = ALL.node(metrics.MEMORY_ANON, AGENT), Lookback.of(limits.AGENT_MEMORY_GROWTH_SECONDS)
     floor, earlier = f"min_over_time({memory}[30m])", f"min_over_time({memory}[30m] offset {ago.duration})"
     yield Alert(
         "agent-memory",

@@ -1,20 +1,19 @@
-"""The fleet dashboard: the worst nodes and jobs. It reads nothing finer than level=job."""
+"""The fleet dashboard: what is wrong where, then the worst nodes and jobs. It needs only level=job."""
 
 from collections.abc import Callable
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from allocscope.findings import thresholds as limits
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
-from dashboards import links, variables
+from dashboards import links, variables, verdict
+from dashboards.layout import page
 from dashboards.panels import (
     BYTES,
     BYTES_PER_SECOND,
     CORES,
     COUNT,
     MEGAHERTZ,
-    NEEDS_CORE_HERTZ,
     PER_SECOND,
     RANGE,
     RATIO,
@@ -23,262 +22,226 @@ from dashboards.panels import (
     Panel,
     figure,
     graph,
+    lines,
     listing,
-    page,
     top,
     worst,
 )
-from dashboards.promql import AGENT, OVERHEAD, RECENT, STATEDB, TARGET, TASK, TERMINAL, Scope, Window
+from dashboards.promql import (
+    AGENT,
+    GROUP,
+    JOB,
+    OVERHEAD,
+    RECENT,
+    STATEDB,
+    TARGET,
+    TASK,
+    TERMINAL,
+    Lookback,
+    Scope,
+    labelled,
+)
 
-FLEET = Scope((variables.NODES,), variables.JOBS)
-JOB = "namespace, nomad_job"
-GROUP = f"{JOB}, task_group"
-WORST_NODES = 10
+FLEET = Scope(variables.NODES, variables.JOBS)
+WORST_NODES = 8
 
 
-def load(metric: Metric, *matchers: str, by: str = "instance", window: Window = RECENT) -> str:
+def load(metric: Metric, *matchers: str, by: str = "instance", window: Lookback = RECENT) -> str:
     """A counter's rate or a gauge's value, from the nodes' own sums."""
-    selector = FLEET.node(metric, *matchers)
-    values = window.value(metric, selector)
-    # A pinned sum only ranks the nodes. Without the search for doubles, Prometheus works it out once.
-    return f"sum by ({by}) ({values})" if window.pinned else FLEET.total(values, by)
+    select = FLEET.node if metric.owner_labels else FLEET.plain
+    values = window.value(metric, select(metric, *matchers))
+    if by == "instance":
+        return f"max by (instance) (sum by ({TARGET}) ({values}))"
+    return FLEET.total(values, by)
 
 
-def overhead(metric: Metric, by: str) -> str:
-    return f"{load(metric, OVERHEAD, by=by)} / ({load(metric, TASK, by=by)} > 0)"
+def busy(window: Lookback = RECENT) -> str:
+    cores = load(metrics.HOST_CPU_SECONDS, 'mode="busy"', window=window)
+    return f"{cores} / max by (instance) ({window.gauge(FLEET.plain(metrics.HOST_CORES))})"
 
 
-def summary() -> list[Panel]:
-    build, probes = FLEET.plain(metrics.BUILD_INFO), FLEET.plain(metrics.PROBE_UP)
-    kills = FLEET.total(FLEET.events(FLEET.node(metrics.OOM_KILLS), RANGE))
-    usage_works = FLEET.plain(metrics.PROBE_UP, 'probe="usage"') + " == 1"
-    known = f"{FLEET.series('up')} and on ({TARGET}) last_over_time({RANGE.over(build)})"
-    firing = FLEET.series("ALERTS", 'alertname=~"Allocscope.+"', 'alertstate="firing"')
-    alert_labels = f"alertname, severity, instance, {JOB}"
+def first_screen() -> list[Panel]:
+    build = FLEET.plain(metrics.BUILD_INFO)
+    harmed = f"group by (instance) ({FLEET.plain(metrics.FINDING, verdict.HARM)})"
+    judging = verdict.judging(FLEET)
     return [
-        figure("Nodes", "Hosts whose allocscope answers.", COUNT, f"count({FLEET.once(build)})", width=3),
+        verdict.headline(FLEET),
+        figure("Nodes", "Hosts whose allocscope answers.", COUNT, f"count({FLEET.once(build)})"),
         figure(
-            "Unreachable",
-            "Targets that answered earlier in the time range, and now fail to.",
+            "With harm",
+            "Nodes with a warning or a critical finding.",
             COUNT,
-            f"sum(1 - ({known}))",
+            f"count({harmed}) or 0 * group({judging})",
             limit=1,
-            width=3,
         ),
         figure(
-            "Probes down",
-            "What a probe that is down measures is missing from every panel.",
+            "Partly unknown",
+            "Nodes in the table of what is unknown.",
             COUNT,
-            f"sum(1 - min by (instance, probe) ({probes}))",
+            f"count({verdict.unknown_nodes(FLEET)}) or 0 * group({build})",
             limit=1,
-            width=3,
         ),
         figure(
-            "Live allocations",
-            "Allocations that have not ended.",
+            "Allocations",
+            "Those that have not ended.",
             COUNT,
             FLEET.total(FLEET.plain(metrics.ALLOCATIONS, 'state="live"')),
-            width=3,
         ),
         figure(
-            "Nomad's CPU against tasks",
-            "Agents, executors, loggers and the container runtime, as a share of what the tasks use.",
-            RATIO,
-            overhead(metrics.CPU_SECONDS, ""),
-            limit=limits.OVERHEAD_SHARE_OF_TASKS,
+            "Tasks' CPU",
+            "All tasks, over the last five minutes.",
+            CORES,
+            load(metrics.CPU_SECONDS, TASK, by=""),
         ),
         figure(
-            "Nomad's memory against tasks",
-            "The same for private memory, which counts Nomad's shared binary for none of its helpers.",
-            RATIO,
-            overhead(metrics.MEMORY_ANON, ""),
-            limit=limits.OVERHEAD_SHARE_OF_TASKS,
+            "Nomad's CPU",
+            "Agents, executors, loggers and container runtimes, over the last five minutes.",
+            CORES,
+            load(metrics.CPU_SECONDS, OVERHEAD, by=""),
         ),
-        figure(
-            "OOM kills",
-            "Processes of any role that the OOM killer ended in the time range.",
+        verdict.wrong(FLEET, *FLEET.jobs).span(24).height(8),
+        verdict.unknown(FLEET).span(24).height(5),
+    ]
+
+
+def earlier() -> list[Panel]:
+    findings = FLEET.plain(metrics.FINDING, verdict.HARM, *FLEET.jobs)
+    nodes = f"count by (kind) (group by (kind, instance) (max_over_time({STEP.over(findings)})))"
+    labels = f"kind, instance, {JOB}"
+    minutes = f"count_over_time((group by ({labels}) (last_over_time({findings}[1m])))[{RANGE.duration}:1m])"
+    judging = verdict.judging(FLEET)
+    return [
+        graph(
+            "Nodes with harm, by finding",
+            "To see who did it, end the time range on the peak.",
             COUNT,
-            f"{kills}\nor 0 * count({usage_works})",
-            limit=limits.OOM_KILLS,
-        ),
+            lines(nodes, "kind", judging),
+            stacked=True,
+        )
+        .span(24)
+        .decimals(0),
         listing(
-            "Alerts firing",
-            "allocscope's alerts at the end of the time range, if this Prometheus evaluates them.",
-            alert_labels,
-            Column("", COUNT, f"group by ({alert_labels}) ({firing})"),
-            width=24,
-            empty="None, or the alert rules are not loaded",
-        ).height(6),
+            "Harm in the time range",
+            "Every warning and critical finding, and for how long it held.",
+            labels,
+            Column("Minutes", COUNT, top(minutes, 100)),
+        ),
     ]
 
 
 def nodes() -> list[Panel]:
-    def lines(metric: Metric, *matchers: str) -> Callable[[Window], str]:
+    def column(heading: str, unit: str, metric: Metric, *matchers: str) -> Column:
+        zeros = f"0 * group by (instance) {FLEET.measuring(metric)}"
+        return Column(heading, unit, f"{load(metric, *matchers)} or {zeros}")
+
+    def worst_nodes(title: str, text: str, unit: str, of: Callable[[Lookback], str]) -> Panel:
+        description = f"{text} The {WORST_NODES} highest nodes of the time range; click a line to open one."
+        queries = {"{{instance}}": worst(WORST_NODES, "instance", of)}
+        return graph(title, description, unit, queries).data_links([links.LINE_TO_NODE])
+
+    def of(metric: Metric, *matchers: str) -> Callable[[Lookback], str]:
         return lambda window: load(metric, *matchers, window=window)
 
-    def worst_nodes(
-        title: str, text: str, unit: str, of: Callable[[Window], str], limit: float | None = None
-    ) -> Panel:
-        description = f"{text} The {WORST_NODES} highest nodes of the time range; click a line to open one."
-        query = worst(WORST_NODES, "instance", of)
-        panel = graph(title, description, unit, {"{{instance}}": query}, limit=limit)
-        return panel.data_links([links.LINE_TO_NODE])
-
-    cap = limits.CONSUL_CONNECTION_CAP_SHARE * limits.CONSUL_CONNECTION_CAP
-    sent, syncs = limits.CONSUL_RESPONSE_BYTES_PER_SECOND, limits.STATEDB_SYNCS_PER_SECOND
     return [
         listing(
-            "Nodes",
-            "Every node over the last five minutes of the time range. Orange is past an alert's limit.",
+            "All nodes",
+            "Over the last five minutes of the time range, the worst first. A ? was not measured.",
             "instance",
-            Column("Nomad's CPU", CORES, load(metrics.CPU_SECONDS, OVERHEAD), limits.OVERHEAD_CORES),
-            Column("Tasks' CPU", CORES, load(metrics.CPU_SECONDS, TASK)),
-            Column("Nomad against tasks", RATIO, overhead(metrics.CPU_SECONDS, "instance")),
+            Column("Verdict", COUNT, verdict.of_nodes(FLEET), words=verdict.WORDS),
+            Column("CPU busy", RATIO, busy()),
             Column(
-                "Nomad's memory", BYTES, load(metrics.MEMORY_ANON, OVERHEAD), limits.OVERHEAD_MEMORY_BYTES
+                "Memory used",
+                RATIO,
+                f"1 - {load(metrics.HOST_MEMORY_AVAILABLE)} / {load(metrics.HOST_MEMORY)}",
             ),
-            Column(
-                "Consul reads",
-                PER_SECOND,
-                load(metrics.CONSUL_REQUESTS, 'method="GET"'),
-                limits.CONSUL_READS_PER_SECOND,
-            ),
-            Column("From Consul", BYTES_PER_SECOND, load(metrics.CONSUL_RESPONSE_BYTES), sent),
-            Column("Consul connections", COUNT, load(metrics.CONSUL_CONNECTIONS), cap),
-            Column("state.db syncs", PER_SECOND, load(metrics.FSYNCS, STATEDB), syncs),
-            Column("/proc scans", PER_SECOND, load(metrics.PROC_SCANS), limits.PROC_SCANS_PER_SECOND),
-            width=24,
+            column("Nomad's CPU", CORES, metrics.CPU_SECONDS, OVERHEAD),
+            column("Nomad's memory", BYTES, metrics.MEMORY_ANON, OVERHEAD),
+            column("From Consul", BYTES_PER_SECOND, metrics.CONSUL_RESPONSE_BYTES),
+            column("state.db syncs", PER_SECOND, metrics.FSYNCS, STATEDB),
+            column("/proc scans", PER_SECOND, metrics.PROC_SCANS),
         ),
-        worst_nodes(
-            "Received from Consul",
-            "Responses to all callers on a node.",
-            BYTES_PER_SECOND,
-            lines(metrics.CONSUL_RESPONSE_BYTES),
-            sent,
-        ),
-        worst_nodes(
-            "state.db syncs", "A commit is two syncs.", PER_SECOND, lines(metrics.FSYNCS, STATEDB), syncs
-        ),
-        worst_nodes(
-            "/proc scans",
-            "Listings of every process on a node.",
-            PER_SECOND,
-            lines(metrics.PROC_SCANS),
-            limits.PROC_SCANS_PER_SECOND,
-        ),
-        worst_nodes(
-            "Nomad's CPU",
-            "The agent, its helpers and the container runtime.",
-            CORES,
-            lines(metrics.CPU_SECONDS, OVERHEAD),
-            limits.OVERHEAD_CORES,
-        ),
-        worst_nodes(
-            "Nomad agent's memory",
-            "Private memory. A floor that keeps rising is a leak.",
-            BYTES,
-            lines(metrics.MEMORY_ANON, AGENT),
-        ),
+        worst_nodes("CPU busy", "The share of all cores.", RATIO, busy),
         worst_nodes(
             "Tasks waiting for a CPU",
             "The cores that tasks would have used as well, had they been free.",
             CORES,
-            lines(metrics.CPU_WAIT_SECONDS, TASK),
+            of(metrics.CPU_WAIT_SECONDS, TASK),
+        ),
+        worst_nodes(
+            "Nomad's CPU by node",
+            "The agent, its helpers and the container runtime.",
+            CORES,
+            of(metrics.CPU_SECONDS, OVERHEAD),
+        ),
+        worst_nodes(
+            "Nomad agent's memory",
+            "A floor that keeps rising is a leak.",
+            BYTES,
+            of(metrics.MEMORY_ANON, AGENT),
         ),
     ]
 
 
-def roles() -> list[Panel]:
-    return [
-        graph(
-            title,
-            f"{text} of all selected nodes, by who uses it. `host` is whatever is not Nomad's or Consul's.",
-            unit,
-            {"{{role}}": load(metric, by="role", window=STEP)},
-            stacked=True,
-            width=12,
-        )
-        for title, text, unit, metric in (
-            ("CPU by role", "CPU time", CORES, metrics.CPU_SECONDS),
-            ("Memory by role", "Private memory", BYTES, metrics.MEMORY_ANON),
-        )
-    ]
-
-
 def reservations() -> list[Panel]:
-    used, reserved = FLEET.megahertz_used(GROUP), f"({FLEET.megahertz_reserved(GROUP)} > 0)"
+    used, reserved = FLEET.megahertz_used(GROUP), FLEET.megahertz_reserved(GROUP)
+    # A group that is measured and has no counter has used no CPU since allocscope started.
+    negative = labelled(f"-{reserved}", part="reserved")
+    excess = f"sum by ({GROUP}) ({used} or {negative})"
     return [
         listing(
             title,
             f"The task groups that {text}, summed over nodes and averaged over the last five minutes.",
             GROUP,
-            Column(heading, MEGAHERTZ, top(difference)),
-            Column("Reserved", MEGAHERTZ, f"{reserved}\nand {top(difference)}"),
+            Column(heading, MEGAHERTZ, top(sign + excess)),
             width=12,
-            empty=NEEDS_CORE_HERTZ,
+            empty="None among those that are known in MHz",
         )
-        for title, text, heading, difference in (
-            (
-                "CPU over reservation",
-                "use the most CPU beyond their reservation",
-                "Excess",
-                f"{used} - {reserved}",
-            ),
-            (
-                "CPU reserved and unused",
-                "leave the most of their reservation idle",
-                "Unused",
-                f"{reserved} - {used}",
-            ),
+        for title, text, heading, sign in (
+            ("CPU over reservation", "use the most CPU beyond their reservation", "Excess", ""),
+            ("CPU reserved and unused", "leave the most of their reservation idle", "Unused", "-"),
         )
     ]
 
 
 def jobs() -> list[Panel]:
+    def table(title: str, description: str, column: Column) -> Panel:
+        return listing(title, description, JOB, column, width=8)
+
     def busiest(title: str, text: str, unit: str, metric: Metric, *matchers: str) -> Panel:
-        by = f"{JOB}, role"
-        rate = FLEET.total(RECENT.rate(FLEET.job(metric, *matchers)), by)
-        description = f"{text} The highest jobs in the last five minutes of the time range."
-        return listing(title, description, by, Column("Rate", unit, top(rate)))
+        rate = FLEET.total(RECENT.rate(FLEET.job(metric, *matchers)), JOB)
+        return table(
+            title, f"{text} The highest jobs in the last five minutes.", Column("Rate", unit, top(rate))
+        )
 
     def happened(title: str, text: str, metric: Metric, *matchers: str) -> Panel:
         count = FLEET.total(FLEET.events(FLEET.job(metric, *matchers), RANGE), JOB)
-        return listing(title, f"{text} Counted over the time range.", JOB, Column("Count", COUNT, top(count)))
+        return table(title, f"{text} Counted over the time range.", Column("Count", COUNT, top(count)))
 
-    orphans = FLEET.total(FLEET.job(metrics.ORPHANS), f"instance, {JOB}")
     return [
         *reservations(),
-        busiest("Consul traffic by job", "Bytes received.", BYTES_PER_SECOND, metrics.CONSUL_RESPONSE_BYTES),
         busiest(
-            "/proc scans by job", "An executor scans when it has no cgroup.", PER_SECOND, metrics.PROC_SCANS
+            "Waiting for a CPU",
+            "Time that tasks were ready to run and did not.",
+            CORES,
+            metrics.CPU_WAIT_SECONDS,
+            TASK,
         ),
         busiest(
-            "state.db rewrites by job",
-            "Commits that rewrote one of the job's allocations.",
-            PER_SECOND,
-            metrics.STATEDB_REWRITES,
+            "Nomad's CPU for a job", "Its executors, loggers and shims.", CORES, metrics.CPU_SECONDS, OVERHEAD
         ),
-        happened("OOM kills by job", "Processes that the OOM killer ended.", metrics.OOM_KILLS),
-        happened("Restart loops by job", metrics.TASK_LOOP_STARTS.help, metrics.TASK_LOOP_STARTS),
+        busiest(
+            "Received from Consul",
+            "Responses to its tasks and executors.",
+            BYTES_PER_SECOND,
+            metrics.CONSUL_RESPONSE_BYTES,
+        ),
+        happened("OOM kills", "Processes that the OOM killer ended.", metrics.OOM_KILLS),
+        happened("Restart loops", metrics.TASK_LOOP_STARTS.help, metrics.TASK_LOOP_STARTS),
         happened(
-            "Needless evaluations by job",
+            "Needless evaluations",
             "Evaluations that a node's update caused, though the job's allocations there had ended.",
             metrics.NODE_UPDATE_EVALS,
             TERMINAL,
-        ),
-        busiest(
-            "Helpers' CPU by job",
-            "What Nomad's own processes use on a job's behalf.",
-            CORES,
-            metrics.CPU_SECONDS,
-            OVERHEAD,
-        ).span(12),
-        listing(
-            "Orphans by job",
-            metrics.ORPHANS.help,
-            f"instance, {JOB}",
-            Column("Processes", COUNT, top(orphans)),
-            width=12,
         ),
     ]
 
@@ -287,19 +250,15 @@ def build() -> Dashboard:
     return page(
         links.FLEET_UID,
         "Fleet",
-        "Which nodes and jobs cause the most load, and what Nomad itself costs. "
-        "The namespace and the job narrow the section on jobs.",
+        "What is wrong on which node, and who does it.",
         [
             variables.datasource(),
+            *variables.cluster(),
             *(
                 variables.any_of(choice())
                 for choice in (variables.node, variables.namespace, variables.nomad_job)
             ),
         ],
-        {
-            "Summary": summary(),
-            "Worst nodes": nodes(),
-            "Nomad against its tasks": roles(),
-            "Worst jobs": jobs(),
-        },
+        first_screen(),
+        {"Earlier in the time range": earlier(), "Nodes": nodes(), "Jobs": jobs()},
     )

@@ -1,13 +1,14 @@
-"""The job dashboard: use against reservation, for the whole job and for each allocation."""
+"""The job dashboard: its findings, and use against reservation for the whole job and for each task."""
 
 from collections.abc import Callable
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from allocscope.findings import thresholds as limits
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
-from dashboards import links, variables
+from dashboards import links, owners, variables, verdict
+from dashboards.layout import page
+from dashboards.owners import A_TASK
 from dashboards.panels import (
     BAR,
     BYTES,
@@ -26,183 +27,191 @@ from dashboards.panels import (
     bars,
     figure,
     graph,
+    lines,
     listing,
-    page,
     worst,
 )
-from dashboards.promql import EXECUTOR, RECENT, TASK, Scope, Window, sole_pid, with_labels
+from dashboards.promql import (
+    EXECUTOR,
+    GROUP,
+    RECENT,
+    TARGET,
+    TASK,
+    Lookback,
+    Scope,
+    memory_held,
+    shortened,
+)
 
-JOB = Scope((variables.NODES,), variables.JOBS)
+JOB = Scope(variables.NODES, variables.JOBS)
 ALLOCATION = "instance, alloc_id"
-BUSIEST_ALLOCATIONS = 20
+BUSIEST_ALLOCATIONS = 10
+HELD = JOB.measured_whole(memory_held(JOB.job, f"{TARGET}, {GROUP}"))
+MEMORY_RESERVED = f"{JOB.job(metrics.MEMORY_RESERVED)} and on ({TARGET}, {GROUP}) ({HELD})"
 
 
-def allocations(window: Window) -> str:
-    return f"last_over_time({window.over(JOB.plain(metrics.ALLOC_INFO, *JOB.jobs))})"
-
-
-def of_allocations(expression: str, window: Window, by: str = ALLOCATION) -> str:
+def of_allocations(expression: str, window: Lookback, by: str = ALLOCATION) -> str:
     """Per-owner series carry no job, so alloc_info picks those of this one."""
-    return JOB.total(f"({expression}) and on (alloc_id) {allocations(window)}", by)
+    return JOB.total(f"({expression}) and on (alloc_id) {owners.allocations(JOB, window)}", by)
 
 
-def used_megahertz(window: Window, by: str = ALLOCATION) -> str:
-    cores = f"{window.rate(JOB.plain(metrics.CPU_SECONDS, TASK))} and on (alloc_id) {allocations(window)}"
-    return f"{JOB.total(JOB.hertz(f'({cores})', window), by)} / 1e6"
+def used_megahertz(window: Lookback, by: str = ALLOCATION) -> str:
+    everywhere = window.rate(JOB.plain(metrics.CPU_SECONDS, TASK))
+    cores = f"({everywhere} and on (alloc_id) {owners.allocations(JOB, window)})"
+    # A host whose clients differ in their clock gives one for each allocation.
+    clocks = window.gauge(JOB.plain(metrics.ALLOC_CORE_HERTZ))
+    clocks = window.gauge(JOB.plain(metrics.ALLOC_CORE_HERTZ))
+    own_clock = f"{cores} * on ({TARGET}, alloc_id) group_left () {clocks}"
+    return f"{JOB.total(f'{JOB.hertz(cores, window)} or {own_clock}', by)} / 1e6"
 
 
-def held(metric: Metric, window: Window, *matchers: str, by: str = ALLOCATION) -> str:
-    return f"({of_allocations(window.gauge(JOB.plain(metric, *matchers)), window, by)} > 0)"
-
-
-def summary() -> list[Panel]:
-    used, reserved = JOB.megahertz_used(), JOB.megahertz_reserved()
-    used_lines = JOB.megahertz_used("task_group", STEP)
-    reserved_lines = JOB.megahertz_reserved("task_group", averaged=False)
-    memory, memory_reserved = JOB.job(metrics.MEMORY_ANON, TASK), JOB.job(metrics.MEMORY_RESERVED)
-    lately = "averaged over the last five minutes of the time range"
+def gaps() -> list[str]:
+    reserved = f"{JOB.job(metrics.CPU_RESERVED)} > 0"
+    clockless = f"{reserved} unless on ({TARGET}) {JOB.plain(metrics.CORE_HERTZ)}"
+    clusters = f"count(group by ($cluster_label) ({reserved})) > 1"
     return [
-        figure("CPU used", f"All tasks, {lately}.", MEGAHERTZ, used),
-        figure("CPU reserved", f"All tasks, {lately}.", MEGAHERTZ, reserved),
-        figure(
-            "CPU against reservation",
-            "100% is exactly what the job reserves.",
-            RATIO,
-            f"{used} / ({reserved} > 0)",
-            limit=limits.CPU_OVER_RATIO,
-        ),
-        figure("Memory used", "The tasks' private memory, without page cache.", BYTES, JOB.total(memory)),
-        figure("Memory reserved", metrics.MEMORY_RESERVED.help, BYTES, JOB.total(memory_reserved)),
+        verdict.gap(clusters, "Jobs of this name in several clusters are summed. Choose one under Cluster."),
+        verdict.gap(clockless, "CPU in MHz: the node has no one figure for a core. Run allocscope check."),
+    ]
+
+
+def first_screen() -> list[Panel]:
+    used, reserved = JOB.megahertz_used(), JOB.megahertz_reserved()
+    used = f"({used} or 0 * {reserved})"
+    where = "Only nodes on which all of a group's tasks are measured count."
+    lately = f"Averaged over the last five minutes of the time range. {where}"
+    nodes = JOB.total(f"{JOB.job(metrics.CPU_RESERVED)} > 0", "instance")
+    return [
+        verdict.headline(JOB, *JOB.jobs),
         figure(
             "Nodes",
-            "Hosts on which a task of this job is running.",
+            "Hosts on which this job has a live allocation.",
             COUNT,
-            f"count({JOB.total(memory, 'instance')} > 0)",
+            f"count({nodes}) or 0 * group({JOB.plain(metrics.ALLOCATIONS)})",
         ),
-        graph(
-            "CPU by task group",
-            "In Nomad's MHz: CPU time, times each node's total compute for one core.",
-            MEGAHERTZ,
-            {"{{task_group}}": used_lines, "Reserved: {{task_group}}": reserved_lines},
-            width=12,
-        ).no_value(NEEDS_CORE_HERTZ),
-        graph(
-            "Memory by task group",
-            "The tasks' private memory. The page cache, which also counts towards a limit, is left out.",
-            BYTES,
-            {
-                "{{task_group}}": JOB.total(memory, "task_group"),
-                "Reserved: {{task_group}}": JOB.total(memory_reserved, "task_group"),
-            },
-            width=12,
+        figure("CPU used", lately, MEGAHERTZ, used),
+        figure("CPU reserved", lately, MEGAHERTZ, reserved),
+        figure(
+            "Of reserved",
+            f"100% is exactly the CPU that the job reserves. {where}",
+            RATIO,
+            f"{used} / ({reserved} > 0)",
         ),
+        figure(
+            "RAM used", f"What cannot be reclaimed, so without page cache. {where}", BYTES, JOB.total(HELD)
+        ),
+        figure("RAM reserved", where, BYTES, JOB.total(MEMORY_RESERVED)),
+        verdict.wrong(
+            JOB, hidden=["cause", "namespace"], title="What is wrong on its nodes, and who does it"
+        ),
+        verdict.unknown(JOB, *gaps()),
+        tasks(),
     ]
 
 
 def tasks() -> Panel:
-    by = f"{ALLOCATION}, task"
     hertz = JOB.plain(metrics.CPU_RESERVED)
     reserved, mean_reserved = (
-        f"({of_allocations(expression, RECENT, by)} / 1e6 > 0)"
+        f"({of_allocations(expression, RECENT, A_TASK)} / 1e6 > 0)"
         for expression in (f"max_over_time({RECENT.over(hertz)})", RECENT.mean(hertz))
     )
+    cores = of_allocations(RECENT.rate(JOB.plain(metrics.CPU_SECONDS, TASK)), RECENT, A_TASK)
+    idle = f"0 * {of_allocations(JOB.plain(metrics.TASK_MEASURED) + ' == 1', RECENT, A_TASK)}"
     # Right also for a task that ran for only a part of the five minutes.
-    share = f"{used_megahertz(RECENT, by)} / {mean_reserved}"
-    cpu_seconds = JOB.plain(metrics.CPU_SECONDS, TASK)
-    rows = f"last_over_time({RECENT.over(cpu_seconds)})"
-    executors = sole_pid(JOB.plain(metrics.PROCESS_INFO, EXECUTOR), by)
-    cores = with_labels(of_allocations(RECENT.rate(cpu_seconds), RECENT, by), by, "pid", executors, rows)
-    groups = f"topk by (alloc_id) (1, {allocations(RECENT)})"
+    share = f"({used_megahertz(RECENT, A_TASK)} or {idle} unless {cores}) / {mean_reserved}"
     return listing(
-        "Tasks",
-        "Each task while it ran in the last five minutes. The PID is its executor's; Docker has none.",
-        f"{ALLOCATION}, task_group, task, pid",
-        Column("CPU used", MEGAHERTZ, f"{share} * {reserved}"),
-        Column("CPU reserved", MEGAHERTZ, reserved),
-        Column("Against reservation", RATIO, share, limits.CPU_OVER_RATIO),
-        # Hidden: it brings the PID and the group.
-        Column("", CORES, f"({cores})\n* on (alloc_id) group_left (task_group) {groups}"),
-        Column("Memory used", BYTES, held(metrics.MEMORY_ANON, RECENT, TASK, by=by)),
-        Column("Memory reserved", BYTES, held(metrics.MEMORY_RESERVED, RECENT, by=by)),
-        width=24,
-        empty=NEEDS_ALLOC_LEVEL,
+        "Its tasks",
+        f"Each task while it ran in the last five minutes. The PID is its executor's. {owners.HEALTH}",
+        "instance, alloc, task, pid, alloc_id, task_group",
+        Column("", COUNT, owners.named(JOB, f"{cores} or 0 * {reserved}", A_TASK, "task_group", (EXECUTOR,))),
+        Column("CPU", MEGAHERTZ, f"{share} * {reserved}"),
+        Column("Of reserved", RATIO, share),
+        *owners.health(JOB, f"{cores} or {idle}"),
+        hidden=["alloc_id", "task_group"],
+        height=7,
+        empty="None is running, or not scraped at level=alloc",
     )
 
 
-def each_allocation() -> list[Panel]:
+def over_time() -> list[Panel]:
     def busiest(
-        title: str,
-        text: str,
-        unit: str,
-        of: Callable[[Window], str],
-        reserved: str = "",
-        limit: float | None = None,
+        title: str, text: str, unit: str, of: Callable[[Lookback], str], empty: str = NEEDS_ALLOC_LEVEL
     ) -> Panel:
-        highest = worst(BUSIEST_ALLOCATIONS, "alloc_id", of)
-        # Nomad's own commands show the first eight characters of an id.
-        short = f'label_replace({highest}, "alloc", "$1", "alloc_id", "(.{{8}}).*")'
-        lines = {"{{alloc}} on {{instance}}": short}
-        if reserved:
-            lines["Reserved (largest)"] = f"max({reserved})"
+        queries = {"{{alloc}} on {{instance}}": shortened(worst(BUSIEST_ALLOCATIONS, "alloc_id", of))}
         description = (
             f"{text} The {BUSIEST_ALLOCATIONS} highest of the time range; click one to open its node."
         )
-        panel = graph(title, description, unit, lines, limit=limit, width=12)
-        return panel.data_links([links.LINE_TO_NODE])
+        return graph(title, description, unit, queries, empty=empty).data_links([links.LINE_TO_NODE])
 
-    def reserved_megahertz(window: Window) -> str:
-        return f"({held(metrics.CPU_RESERVED, window)} / 1e6)"
+    def of(metric: Metric, *matchers: str) -> Callable[[Lookback], str]:
+        return lambda window: of_allocations(window.value(metric, JOB.plain(metric, *matchers)), window)
+
+    def fullest(window: Lookback) -> str:
+        held, limit = (
+            of_allocations(window.gauge(JOB.plain(metric)), window, A_TASK)
+            for metric in (metrics.MEMORY_PEAK, metrics.MEMORY_LIMIT)
+        )
+        return f"max by ({ALLOCATION}) ({held} / {limit})"
+
+    def against(used: str, reserved: str) -> dict[str, str]:
+        return {"{{task_group}}": used, "Reserved: {{task_group}}": reserved}
 
     return [
-        tasks(),
-        busiest(
-            "CPU by allocation",
-            "All tasks of each allocation, in Nomad's MHz.",
+        graph(
+            "CPU by task group",
+            "In Nomad's MHz: CPU time, times each node's total compute for one core.",
             MEGAHERTZ,
-            used_megahertz,
-            reserved_megahertz(STEP),
+            against(
+                JOB.megahertz_used("task_group", STEP), JOB.megahertz_reserved("task_group", averaged=False)
+            ),
+            empty=NEEDS_CORE_HERTZ,
         ),
-        busiest(
-            "CPU against reservation by allocation",
-            "The dashed line is each allocation's own reservation.",
-            RATIO,
-            lambda window: f"({used_megahertz(window)}) / {reserved_megahertz(window)}",
-            limit=1,
-        ),
-        busiest(
-            "Memory by allocation",
-            "The private memory of each allocation's tasks.",
+        graph(
+            "Memory by task group",
+            "What cannot be reclaimed, so without page cache.",
             BYTES,
-            lambda window: held(metrics.MEMORY_ANON, window, TASK),
-            held(metrics.MEMORY_RESERVED, STEP),
+            against(JOB.total(HELD, "task_group"), JOB.total(MEMORY_RESERVED, "task_group")),
+        ),
+        busiest("CPU by allocation", "All tasks of each allocation.", MEGAHERTZ, used_megahertz),
+        busiest(
+            "Memory against its limit",
+            "The peak of each allocation's fullest task. At 100% it is killed.",
+            RATIO,
+            fullest,
+            "No limit is in force, or not scraped at level=alloc",
         ),
         busiest(
-            "Waiting for a CPU by allocation",
+            "Waiting for a CPU",
             "High on one node only: that node is crowded. High on all: the reservation is too small.",
             CORES,
-            lambda window: of_allocations(window.rate(JOB.plain(metrics.CPU_WAIT_SECONDS, TASK)), window),
+            of(metrics.CPU_WAIT_SECONDS, TASK),
+        ),
+        busiest(
+            "Throttled",
+            "The share of the time that a CPU quota held it back.",
+            RATIO,
+            of(metrics.CPU_THROTTLED_SECONDS),
+            "Never, or not scraped at level=alloc",
         ),
     ]
 
 
 def side_effects() -> list[Panel]:
     def rates(title: str, unit: str, metric: Metric, label: str) -> Panel:
-        lines = {f"{{{{{label}}}}}": JOB.total(STEP.rate(JOB.job(metric)), label)}
-        return graph(title, metric.help, unit, lines, stacked=True)
+        queries = lines(JOB.total(STEP.rate(JOB.job(metric)), label), label, JOB.measuring(metric))
+        return graph(title, metric.help, unit, queries, stacked=True)
 
     def happened(title: str, metric: Metric, label: str) -> Panel:
-        return bars(
-            title, metric.help, {f"{{{{{label}}}}}": JOB.total(JOB.events(JOB.job(metric), BAR), label)}
-        )
+        counts = JOB.total(JOB.events(JOB.job(metric), BAR), label)
+        return bars(title, metric.help, lines(counts, label, JOB.measuring(metric)))
 
     return [
         rates("CPU by role", CORES, metrics.CPU_SECONDS, "role"),
-        rates("Consul requests", PER_SECOND, metrics.CONSUL_REQUESTS, "route"),
-        rates("Received from Consul", BYTES_PER_SECOND, metrics.CONSUL_RESPONSE_BYTES, "route"),
-        rates("/proc scans", PER_SECOND, metrics.PROC_SCANS, "role"),
-        rates("state.db rewrites", PER_SECOND, metrics.STATEDB_REWRITES, "cause"),
         rates("Disk writes", BYTES_PER_SECOND, metrics.DISK_WRITTEN, "role"),
-        happened("Task starts", metrics.TASK_STARTS, "task_group"),
+        rates("TCP sent", BYTES_PER_SECOND, metrics.TCP_SENT, "task_group"),
+        rates("Consul requests", PER_SECOND, metrics.CONSUL_REQUESTS, "route"),
+        rates("/proc scans", PER_SECOND, metrics.PROC_SCANS, "role"),
+        happened("Task restarts by cause", metrics.TASK_RESTARTS, "cause"),
         happened("OOM kills", metrics.OOM_KILLS, "task_group"),
         happened("Evaluations caused by node updates", metrics.NODE_UPDATE_EVALS, "allocs"),
     ]
@@ -210,23 +219,23 @@ def side_effects() -> list[Panel]:
 
 def build() -> Dashboard:
     # All stands for the job's own nodes, which spares the per-allocation queries the rest of the fleet.
-    anywhere = RANGE.over(Scope(jobs=variables.JOBS).job(metrics.CPU_SECONDS))
-    nodes = variables.choice(
-        "node", "Node", f"query_result(group by (instance) (last_over_time({anywhere})))"
+    anywhere = (
+        RANGE.over(Scope((variables.CLUSTER,), variables.JOBS).job(metric))
+        for metric in variables.NAMING_JOBS
     )
+    its_nodes = " or ".join(f"group by (instance) (last_over_time({each}))" for each in anywhere)
+    nodes = variables.choice("node", "Node", f"query_result({its_nodes})")
     return page(
         links.JOB_UID,
         "Job",
-        "What one job uses against what it reserves, and the load that it puts on its nodes.",
+        "What is wrong with one job, what it uses against what it reserves, and its load on its nodes.",
         [
             variables.datasource(),
+            *variables.cluster(),
             variables.namespace(),
             variables.nomad_job(),
             variables.several(nodes.regex('/instance="(.*)"/')),
         ],
-        {
-            "Use against reservation": summary(),
-            "Allocations": each_allocation(),
-            "Load on its nodes": side_effects(),
-        },
+        first_screen(),
+        {"Use over time": over_time(), "Load on its nodes": side_effects()},
     )

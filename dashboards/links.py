@@ -6,6 +6,7 @@ from grafana_foundation_sdk.models.dashboard import DashboardLinkType
 FLEET_UID = "allocscope-fleet"
 NODE_UID = "allocscope-node"
 JOB_UID = "allocscope-job"
+_KEPT = "${datasource:queryparam}&${cluster:queryparam}"
 
 
 def cell(label: str) -> str:
@@ -19,8 +20,9 @@ def line(label: str) -> str:
 
 
 def to(title: str, uid: str, **variables: str) -> DashboardLink:
-    parameters = ["${datasource:queryparam}", *(f"var-{name}={value}" for name, value in variables.items())]
-    url = f"/d/{uid}?{'&'.join(parameters)}&${{__url_time_range}}"
+    parameters = [_KEPT, *(f"var-{name}={value}" for name, value in variables.items())]
+    # Grafana decodes a whole link, names included, unless it holds a bare percent sign.
+    url = f"/d/{uid}?{'&'.join(parameters)}&${{__url_time_range}}#%"
     return DashboardLink(title).type(DashboardLinkType.LINK).url(url)
 
 
@@ -34,7 +36,7 @@ def menu(own_uid: str) -> list[DashboardLink]:
     return [
         DashboardLink(title)
         .type(DashboardLinkType.LINK)
-        .url(f"/d/{uid}?${{datasource:queryparam}}")
+        .url(f"/d/{uid}?{_KEPT}")
         .icon("dashboard")
         .keep_time(True)
         for title, uid in (("Fleet", FLEET_UID), ("Node", NODE_UID), ("Job", JOB_UID))

@@ -1,11 +1,12 @@
-"""The node dashboard: each kind of load on one host, and who causes it."""
+"""The node dashboard: what is wrong on one host, and the allocation and PID behind each load."""
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from allocscope.findings import thresholds as limits
 from allocscope.model import metrics
-from allocscope.model.metrics import OWNER_LABELS, Metric
-from dashboards import links, variables
+from allocscope.model.metrics import Metric
+from dashboards import links, owners, variables, verdict
+from dashboards.layout import page
+from dashboards.owners import A_TASK, OWNER
 from dashboards.panels import (
     BAR,
     BYTES,
@@ -21,326 +22,334 @@ from dashboards.panels import (
     Column,
     Panel,
     bars,
+    figure,
     graph,
+    lines,
     listing,
-    page,
     top,
 )
 from dashboards.promql import (
-    AGENT,
+    GROUP,
+    JOB,
+    OVERHEAD,
     RECENT,
     STATEDB,
-    TERMINAL,
+    TASK,
+    Lookback,
     OneTarget,
     Scope,
-    Window,
-    sole_pid,
-    with_labels,
 )
 
-NODE = OneTarget((variables.NODES, variables.matches("job", "scrape_job")), variables.JOBS)
-OWNER = ", ".join(OWNER_LABELS)
-JOB = "namespace, nomad_job"
-OWNER_COLUMNS = f"{JOB}, alloc_id, task, role, process, pid"
-LATELY = "in the last five minutes of the time range"
+NODE = OneTarget((*variables.NODES, variables.matches("job", "scrape_job")), variables.JOBS)
+OWNER_COLUMNS = f"{JOB}, alloc, task, role, process, pid, alloc_id"
+MOST_ROWS = 30
+# A heading, a unit and a metric.
+Load = tuple[str, str, Metric]
+CPU: Load = ("CPU", CORES, metrics.CPU_SECONDS)
+MEMORY: Load = ("Memory", BYTES, metrics.MEMORY_ANON)
+DISK_WRITES: Load = ("Disk writes", BYTES_PER_SECOND, metrics.DISK_WRITTEN)
+FROM_CONSUL: Load = ("From Consul", BYTES_PER_SECOND, metrics.CONSUL_RESPONSE_BYTES)
+SYNCS: Load = ("Syncs", PER_SECOND, metrics.FSYNCS)
+SCANS: Load = ("Scans", PER_SECOND, metrics.PROC_SCANS)
 
 
-def split(metric: Metric, label: str, *matchers: str) -> dict[str, str]:
-    """A line for each value of a label."""
-    selector = NODE.node(metric, *matchers) if metric.owner_labels else NODE.plain(metric, *matchers)
-    return {f"{{{{{label}}}}}": NODE.total(STEP.value(metric, selector), label)}
+def of_node(metric: Metric, *matchers: str, by: str = "", window: Lookback = RECENT) -> str:
+    select = NODE.node if metric.owner_labels else NODE.plain
+    return NODE.total(window.value(metric, select(metric, *matchers)), by)
 
 
-def slowest(metric: Metric, label: str) -> dict[str, str]:
+def split(
+    title: str, unit: str, metric: Metric, label: str, *matchers: str, text: str = "", **more: str
+) -> Panel:
+    """A stack with a line for each value of a label."""
+    queries = lines(of_node(metric, *matchers, by=label, window=STEP), label, NODE.measuring(metric))
+    return graph(title, text or metric.help, unit, queries | more, stacked=True)
+
+
+def slowest(title: str, metric: Metric, label: str) -> Panel:
     buckets = NODE.total(STEP.rate(NODE.buckets(metric)), f"le, {label}")
     # A step without any call has no quantile; the comparison drops its NaN.
-    return {f"{{{{{label}}}}}": f"histogram_quantile(0.99, {buckets}) >= 0"}
+    queries = {f"{{{{{label}}}}}": f"histogram_quantile(0.99, {buckets}) >= 0"}
+    return graph(f"{title}, 99th percentile", metric.help, SECONDS, queries, empty="No call was timed")
 
 
-def with_job(expression: str, rows: str, window: Window = RECENT) -> str:
-    allocations = f"last_over_time({window.over(NODE.plain(metrics.ALLOC_INFO))})"
-    return with_labels(expression, "alloc_id", JOB, f"topk by (alloc_id) (1, {allocations})", rows)
+def happened(title: str, metric: Metric, label: str, selector: str, text: str = "") -> Panel:
+    counts = NODE.total(NODE.events(selector, BAR), label)
+    return bars(title, text or metric.help, lines(counts, label, NODE.measuring(metric)))
 
 
-def named(expression: str, selector: str, window: Window = RECENT) -> str:
-    """Adds the PID and the job to sums by owner. An owner that has neither keeps its row."""
-    rows = f"last_over_time({window.over(selector)})"
-    pids = sole_pid(NODE.plain(metrics.PROCESS_INFO), OWNER)
-    return with_job(with_labels(expression, OWNER, "pid", pids, rows), rows, window)
+def by_owner(metric: Metric) -> str:
+    return owners.chosen(NODE, NODE.total(RECENT.value(metric, NODE.plain(metric)), OWNER))
 
 
-def culprits(title: str, heading: str, unit: str, metric: Metric) -> list[Panel]:
-    """Two tables. The one by job also finds a load that is spread over many small allocations."""
-    of_jobs = NODE.total(RECENT.value(metric, NODE.job(metric)), f"{JOB}, role")
-    of_owners = NODE.total(RECENT.value(metric, NODE.plain(metric)), OWNER)
-    when = LATELY if metric.kind == "counter" else "at the end of the time range"
+def owner_table(title: str, text: str, rows: str, *loads: Load, empty: str = NEEDS_ALLOC_LEVEL) -> Panel:
+    columns = [
+        Column(heading, unit, owners.or_zero(NODE, metric, by_owner(metric), rows, OWNER))
+        for heading, unit, metric in loads
+    ]
+    return listing(
+        title,
+        f"{text} Rates cover the last five minutes of the time range, and the PID is that of the row's role.",
+        OWNER_COLUMNS,
+        Column("", COUNT, owners.named(NODE, rows, OWNER)),
+        *columns,
+        hidden=["alloc_id", "namespace"],
+        empty=empty,
+    )
+
+
+def busiest(title: str, *loads: Load) -> list[Panel]:
+    """Two tables, ordered by the first load. The one by job also finds a load that is spread thinly."""
+    (heading, unit, first), by = loads[0], f"{JOB}, role"
+    of_jobs = NODE.total(RECENT.value(first, NODE.job(first)), by)
     return [
         listing(
             f"{title} by job",
-            f"{metric.help} The highest jobs {when}.",
-            f"{JOB}, role",
+            f"{first.help} The highest jobs in the last five minutes.",
+            by,
             Column(heading, unit, top(of_jobs)),
+            width=12,
+            height=7,
         ),
-        listing(
-            f"{title} by allocation and PID",
-            f"{metric.help} The highest owners {when}. The PID is that of the row's role.",
-            OWNER_COLUMNS,
-            Column(heading, unit, named(top(of_owners, 20), NODE.plain(metric))),
-            width=16,
-            empty=NEEDS_ALLOC_LEVEL,
-        ),
+        owner_table(f"{title} by allocation and PID", first.help, top(by_owner(first), MOST_ROWS), *loads),
     ]
 
 
-def summary() -> list[Panel]:
-    identity = "node_name, node_id, nomad_version"
+def culprits() -> Panel:
+    findings = NODE.plain(metrics.FINDING, *NODE.jobs)
+    lately = f"last_over_time({RECENT.over(NODE.plain(metrics.CPU_SECONDS))})"
+    present = f"group by ({OWNER}) ({NODE.plain(metrics.PROCESS_INFO)} or {lately})"
+    everyone = f"{by_owner(metrics.CPU_SECONDS)} or 0 * {present}"
+    jobs = f"topk by (alloc_id) (1, {owners.allocations(NODE)})"
+    in_jobs = f"({everyone}) * on (alloc_id) group_left ({GROUP}) {jobs} and on ({GROUP}) {findings}"
+    helpers = f"({in_jobs}) and on ({GROUP}, role) {findings}"
+    # Where the agent does the work for a job, the job's tasks stand for it.
+    served = NODE.plain(metrics.FINDING, *NODE.jobs, 'role="agent"')
+    tasks = f"({in_jobs}) and on ({GROUP}) {served} and on ({OWNER}) {NODE.plain(metrics.PROCESS_INFO, TASK)}"
+    jobless = NODE.plain(metrics.FINDING, *NODE.jobs, 'nomad_job=""')
+    others = f"({everyone}) and on (role, process, alloc_id) {jobless}"
+    rows = f"topk({MOST_ROWS}, sum by ({OWNER}) ({helpers} or {tasks} or {others}))"
+    text = "The processes behind the findings, the busiest first."
+    return owner_table(
+        "The culprits' allocations and PIDs",
+        text,
+        rows,
+        CPU,
+        MEMORY,
+        DISK_WRITES,
+        FROM_CONSUL,
+        SCANS,
+        empty="No culprit, or not scraped at level=alloc",
+    ).height(7)
+
+
+def first_screen() -> list[Panel]:
+    cores, memory = of_node(metrics.HOST_CORES), of_node(metrics.HOST_MEMORY)
+    busy = of_node(metrics.HOST_CPU_SECONDS, 'mode="busy"')
+    fullest = f"max(1 - {NODE.plain(metrics.DISK_AVAILABLE)} / {NODE.plain(metrics.DISK_SIZE)})"
+    return [
+        verdict.headline(NODE),
+        figure("CPU busy", "The share of all cores, over the last five minutes.", RATIO, f"{busy} / {cores}"),
+        figure(
+            "Memory used",
+            "What cannot be had without swapping.",
+            RATIO,
+            f"1 - {of_node(metrics.HOST_MEMORY_AVAILABLE)} / {memory}",
+        ),
+        figure("Disk used", "The fullest filesystem under Nomad's directories.", RATIO, fullest),
+        figure(
+            "Allocations", "Those that have not ended.", COUNT, of_node(metrics.ALLOCATIONS, 'state="live"')
+        ),
+        figure(
+            "Tasks' CPU", "All tasks, over the last five minutes.", CORES, of_node(metrics.CPU_SECONDS, TASK)
+        ),
+        figure(
+            "Nomad's CPU",
+            "The agent, executors, loggers and container runtimes.",
+            CORES,
+            of_node(metrics.CPU_SECONDS, OVERHEAD),
+        ),
+        verdict.wrong(NODE, *NODE.jobs, hidden=["instance", "namespace"]),
+        verdict.unknown(NODE, hidden=["instance"]),
+        culprits(),
+    ]
+
+
+def tasks() -> list[Panel]:
+    cpu = NODE.total(RECENT.rate(NODE.plain(metrics.CPU_SECONDS, TASK)), A_TASK)
+    running = f"group by ({A_TASK}) ({NODE.plain(metrics.TASK_MEASURED)})"
+    rows = owners.chosen(NODE, f"{cpu} or 0 * {running}")
+    measured = owners.chosen(
+        NODE, f"{cpu} or 0 * group by ({A_TASK}) ({NODE.plain(metrics.TASK_MEASURED)} == 1)"
+    )
     return [
         listing(
-            "Nomad clients",
-            metrics.NODE_INFO.help,
-            identity,
-            Column("", COUNT, f"group by ({identity}) ({NODE.plain(metrics.NODE_INFO)})"),
-            width=12,
-        ).height(6),
-        listing(
-            "Nomad agents",
-            "Each Nomad agent on this host. Two agents are summed under the one role.",
-            "pid",
-            Column("", COUNT, f"group by (pid) ({NODE.plain(metrics.PROCESS_INFO, AGENT)})"),
-            width=4,
+            "Each task",
+            f"Over the last five minutes. {owners.HEALTH}",
+            f"{JOB}, alloc, task, pid, instance, alloc_id",
+            Column("", COUNT, owners.named(NODE, rows, A_TASK, role=(TASK,))),
+            Column("CPU", CORES, measured),
+            *owners.health(NODE, measured),
+            hidden=["instance", "alloc_id", "namespace"],
+            height=10,
             empty=NEEDS_ALLOC_LEVEL,
-        ).height(6),
-        graph(
-            "Allocations",
-            "Terminal and collected allocations have ended, and still cause commits to state.db.",
-            COUNT,
-            split(metrics.ALLOCATIONS, "state"),
-            stacked=True,
-        ).height(6),
+        ),
+        split("Waiting for a CPU", CORES, metrics.CPU_WAIT_SECONDS, "role"),
+        split(
+            "Host stalled",
+            RATIO,
+            metrics.HOST_PRESSURE,
+            "resource",
+            'extent="some"',
+            text="The share of the time in which something waited for a CPU, memory or a disk.",
+        ),
     ]
 
 
 def usage() -> list[Panel]:
-    def by_role(title: str, unit: str, metric: Metric) -> Panel:
-        return graph(f"{title} by role", metric.help, unit, split(metric, "role"), stacked=True)
-
     return [
-        by_role("CPU", CORES, metrics.CPU_SECONDS),
-        by_role("Waiting for a CPU", CORES, metrics.CPU_WAIT_SECONDS),
-        by_role("Memory", BYTES, metrics.MEMORY_ANON),
-        *culprits("CPU", "CPU", CORES, metrics.CPU_SECONDS),
-        *culprits("Memory", "Private memory", BYTES, metrics.MEMORY_ANON),
-        by_role("Disk reads", BYTES_PER_SECOND, metrics.DISK_READ),
-        by_role("Disk writes", BYTES_PER_SECOND, metrics.DISK_WRITTEN),
-        by_role("Swap", BYTES, metrics.MEMORY_SWAP),
+        split("CPU by role", CORES, metrics.CPU_SECONDS, "role"),
+        split("Memory by role", BYTES, metrics.MEMORY_ANON, "role"),
+        split("Major faults", PER_SECOND, metrics.MAJOR_FAULTS, "role"),
+        *busiest(
+            "CPU", CPU, MEMORY, ("Threads", COUNT, metrics.THREADS), ("Open files", COUNT, metrics.OPEN_FILES)
+        ),
+    ]
+
+
+def disk_and_network() -> list[Panel]:
+    sent: Load = ("TCP out", BYTES_PER_SECOND, metrics.TCP_SENT)
+    busy = f"max by (device) ({STEP.rate(NODE.plain(metrics.DISK_BUSY))})"
+    return [
+        split("Disk writes by role", BYTES_PER_SECOND, metrics.DISK_WRITTEN, "role"),
+        graph(
+            "Disk busy",
+            "The share of the time with a request in flight, under Nomad's directories.",
+            RATIO,
+            lines(busy, "device", NODE.plain(metrics.DISK_SIZE)),
+        ),
+        split("Disk reads by role", BYTES_PER_SECOND, metrics.DISK_READ, "role"),
+        *busiest("Disk writes", DISK_WRITES, ("Disk reads", BYTES_PER_SECOND, metrics.DISK_READ), SYNCS),
+        split("TCP sent by role", BYTES_PER_SECOND, metrics.TCP_SENT, "role"),
+        *busiest(
+            "TCP sent",
+            sent,
+            ("TCP in", BYTES_PER_SECOND, metrics.TCP_RECEIVED),
+            ("From Nomad", BYTES_PER_SECOND, metrics.API_RESPONSE_BYTES),
+        ),
     ]
 
 
 def consul() -> list[Panel]:
-    requests, responses = metrics.CONSUL_REQUESTS, metrics.CONSUL_RESPONSE_BYTES
-    watches = NODE.plain(metrics.ALLOC_CONSUL_WATCH_INFO)
+    requests = metrics.CONSUL_REQUESTS
+    under_tls = of_node(metrics.CONSUL_TLS_EXCHANGES, window=STEP)
+    cap = f"max({NODE.plain(metrics.CONSUL_CONNECTION_LIMIT)} > 0)"
     return [
-        graph("Consul requests by role", requests.help, PER_SECOND, split(requests, "role"), stacked=True),
-        graph("Consul requests by route", requests.help, PER_SECOND, split(requests, "route"), stacked=True),
-        graph(
-            "Received from Consul by route",
-            "`opaque` is TLS, or a connection that is older than allocscope.",
-            BYTES_PER_SECOND,
-            split(responses, "route"),
-            limit=limits.CONSUL_RESPONSE_BYTES_PER_SECOND,
-            stacked=True,
+        split("Consul requests by route", PER_SECOND, requests, "route", **{"TLS (estimated)": under_tls}),
+        split("Received from Consul", BYTES_PER_SECOND, metrics.CONSUL_RESPONSE_BYTES, "role"),
+        split(
+            "Consul connections", COUNT, metrics.CONSUL_CONNECTIONS, "role", **{"Limit for one address": cap}
         ),
-        *culprits("Consul requests", "Requests", PER_SECOND, requests),
-        *culprits("Consul traffic", "Received", BYTES_PER_SECOND, responses),
-        graph(
-            "Consul connections",
-            "Open connections. The dashed line is Consul's default cap for one source address.",
+        slowest("Consul's latency", metrics.CONSUL_DURATION, "route"),
+        happened("Refused by Consul", metrics.CONSUL_REFUSED, "role", NODE.node(metrics.CONSUL_REFUSED)),
+        *busiest(
+            "Consul traffic",
+            FROM_CONSUL,
+            ("Requests", PER_SECOND, requests),
+            ("Connections", COUNT, metrics.CONSUL_CONNECTIONS),
+        ),
+    ]
+
+
+def nomad() -> list[Panel]:
+    return [
+        split("state.db commits", PER_SECOND, metrics.STATEDB_COMMITS, "kind"),
+        split(
+            "Allocations by state",
             COUNT,
-            split(metrics.CONSUL_CONNECTIONS, "role"),
-            limit=limits.CONSUL_CONNECTION_CAP,
-            stacked=True,
+            metrics.ALLOCATIONS,
+            "state",
+            text="Terminal and collected allocations have ended, and still cause commits to state.db.",
         ),
-        graph(
-            "Consul's latency, 99th percentile",
-            metrics.CONSUL_DURATION.help,
-            SECONDS,
-            slowest(metrics.CONSUL_DURATION, "route"),
-        ),
-        bars(
-            "Failed Consul requests",
-            "429 is the connection cap or a rate limit, 403 a token that lacks a right, 5xx Consul's fault.",
-            {"{{code}}": NODE.total(NODE.events(NODE.node(requests, 'code=~"403|429|5.."'), BAR), "code")},
-        ),
-        listing(
-            "Suspects for the agent's own Consul load",
-            "The agent watches Consul for templates and during deployments. Its requests name no "
-            "allocation, so these are suspects, not measured culprits.",
-            f"{JOB}, alloc_id, reason",
-            Column("", COUNT, with_job(f"group by (alloc_id, reason) ({watches})", watches)),
-            width=24,
-            empty=NEEDS_ALLOC_LEVEL,
-        ).height(6),
-    ]
-
-
-def statedb() -> list[Panel]:
-    return [
-        graph(
-            "Syncs by file",
-            "Calls of fsync and fdatasync. The dashed line is the alert's limit for state.db.",
-            PER_SECOND,
-            split(metrics.FSYNCS, "file"),
-            limit=limits.STATEDB_SYNCS_PER_SECOND,
-        ),
-        graph(
+        split(
             "Time in state.db syncs",
-            "The share of the time that the agent waits for them. Other state changes queue meanwhile.",
             RATIO,
-            split(metrics.FSYNC_SECONDS, "file", STATEDB),
-            limit=limits.STATEDB_SYNC_TIME_SHARE,
+            metrics.FSYNC_SECONDS,
+            "file",
+            STATEDB,
+            text="The share of the time that the agent waits for them.",
         ),
-        graph(
-            "Sync latency, 99th percentile",
-            metrics.FSYNC_DURATION.help,
-            SECONDS,
-            slowest(metrics.FSYNC_DURATION, "file"),
-        ),
-        graph(
-            "state.db commits",
-            metrics.STATEDB_COMMITS.help,
-            PER_SECOND,
-            split(metrics.STATEDB_COMMITS, "kind"),
-            stacked=True,
-        ),
-        graph(
-            "Written to state.db",
-            metrics.STATEDB_WRITTEN.help,
-            BYTES_PER_SECOND,
-            {"Written": STEP.rate(NODE.plain(metrics.STATEDB_WRITTEN))},
-        ),
-        graph(
-            "Size of state.db",
-            "The file never shrinks by itself.",
-            BYTES,
-            {"Size": NODE.plain(metrics.STATEDB_SIZE)},
-        ),
-        *culprits("state.db rewrites", "Rewrites", PER_SECOND, metrics.STATEDB_REWRITES),
-        *culprits("Syncs of any file", "Syncs", PER_SECOND, metrics.FSYNCS),
+        busiest("state.db rewrites", ("Rewrites", PER_SECOND, metrics.STATEDB_REWRITES))[0],
+        split("/proc scans by role", PER_SECOND, metrics.PROC_SCANS, "role"),
+        *busiest("/proc scans", SCANS, ("Opens", PER_SECOND, metrics.PROC_OPENS), CPU),
     ]
 
 
-def proc() -> list[Panel]:
-    return [
-        graph(
-            "/proc scans by role",
-            "Listings of every process. An executor without a cgroup makes one every five seconds.",
-            PER_SECOND,
-            split(metrics.PROC_SCANS, "role"),
-            limit=limits.PROC_SCANS_PER_SECOND,
-            stacked=True,
-            width=12,
-        ),
-        graph(
-            "/proc opens by role",
-            "Files opened below another process's /proc/PID: the cost of the scans.",
-            PER_SECOND,
-            split(metrics.PROC_OPENS, "role"),
-            stacked=True,
-            width=12,
-        ),
-        *culprits("/proc scans", "Scans", PER_SECOND, metrics.PROC_SCANS),
-    ]
+def events() -> list[Panel]:
+    def counted(metric: Metric) -> str:
+        return owners.chosen(NODE, NODE.total(NODE.events(NODE.plain(metric), RANGE), OWNER), RANGE)
 
-
-def lifecycles() -> list[Panel]:
-    def counted(selector: str, by: str, window: Window = RANGE) -> str:
-        return NODE.total(NODE.events(selector, window), by)
-
-    def owners(title: str, heading: str, metric: Metric) -> Panel:
-        selector = NODE.plain(metric)
-        is_counter = metric.kind == "counter"
-        amounts = counted(selector, OWNER) if is_counter else NODE.total(selector, OWNER)
-        return listing(
-            title,
-            metric.help + (" Counted over the time range." if is_counter else ""),
-            OWNER_COLUMNS,
-            Column(heading, COUNT, named(top(amounts, 20), selector, RANGE)),
-            width=12,
-            empty=NEEDS_ALLOC_LEVEL,
-        )
-
+    starts, kills = counted(metrics.TASK_STARTS), counted(metrics.OOM_KILLS)
+    rows = f"{top(kills, MOST_ROWS)} * 1e6 or {top(starts, MOST_ROWS)}"
     evaluations = metrics.NODE_UPDATE_EVALS
     return [
-        bars(
+        happened("Task restarts by cause", metrics.TASK_RESTARTS, "cause", NODE.node(metrics.TASK_RESTARTS)),
+        happened(
             "Evaluations caused by this node",
+            evaluations,
+            "allocs",
+            NODE.job(evaluations),
             "By the state of the job's allocations here. Those for `terminal` ones are needless.",
-            {"{{allocs}}": counted(NODE.job(evaluations), "allocs", BAR)},
-        ),
-        bars(
-            "Task starts",
-            metrics.TASK_STARTS.help,
-            {"Starts": counted(NODE.node(metrics.TASK_STARTS), "", BAR)},
-        ),
-        bars(
-            "OOM kills",
-            metrics.OOM_KILLS.help,
-            {"{{role}}": counted(NODE.node(metrics.OOM_KILLS), "role", BAR)},
         ),
         listing(
-            "Needless evaluations by job",
-            "Evaluations in the time range for jobs whose allocations here had ended, "
-            "and how many of them turned a dead job pending.",
-            JOB,
-            Column("Evaluations", COUNT, counted(NODE.job(evaluations, TERMINAL), JOB)),
-            Column("Revivals", COUNT, counted(NODE.job(metrics.JOB_REVIVALS), JOB)),
-            width=12,
+            "Starts and OOM kills by allocation",
+            "Counted over the time range.",
+            OWNER_COLUMNS,
+            Column("", COUNT, owners.named(NODE, rows, OWNER, window=RANGE)),
+            Column("OOM kills", COUNT, owners.or_zero(NODE, metrics.OOM_KILLS, kills, rows, OWNER)),
+            Column("Starts", COUNT, owners.or_zero(NODE, metrics.TASK_STARTS, starts, rows, OWNER)),
+            hidden=["alloc_id"],
+            empty=NEEDS_ALLOC_LEVEL,
         ),
-        owners("Task starts by allocation", "Starts", metrics.TASK_STARTS),
-        owners("OOM kills by allocation", "Kills", metrics.OOM_KILLS),
-        owners("Orphans by allocation", "Processes", metrics.ORPHANS),
     ]
 
 
-def health() -> list[Panel]:
+def itself() -> list[Panel]:
+    identity = "node_name, node_id, nomad_version"
+    works = {"0": ("No", "red"), "1": ("Yes", "green")}
     probes = f"min by (probe, hook) ({NODE.plain(metrics.PROBE_UP)})"
-    builds = f"group by (version, python_version) ({NODE.plain(metrics.BUILD_INFO)})"
+    version = f"group by (version) ({NODE.plain(metrics.BUILD_INFO)})"
+    nodes = f"group by ({identity}) ({NODE.plain(metrics.NODE_INFO)})"
+    clients = f"{nodes} * on () group_left (version) topk(1, {version})"
     return [
         listing(
-            "Probes",
-            "The panels of a probe that does not work are empty, which does not mean healthy.",
-            "probe, hook",
-            Column("Works", "bool_yes_no", probes),
-            ascending=True,
+            "Nomad clients",
+            "Each client on this host, and the version of allocscope.",
+            f"{identity}, version",
+            Column("", COUNT, clients),
+            height=4,
         ),
-        bars(
-            "Dropped entries",
-            metrics.DROPPED.help,
-            {"{{table}}": NODE.total(NODE.events(NODE.plain(metrics.DROPPED), BAR), "table")},
-        ).height(9),
-        listing("Version", metrics.BUILD_INFO.help, "version, python_version", Column("", COUNT, builds)),
-        *(
-            graph(title, description, unit, {title: expression}, width=6)
-            for title, description, unit, expression in (
-                (
-                    "allocscope's CPU",
-                    "Its own process. Time in its probes counts for the processes that trigger them.",
-                    CORES,
-                    STEP.rate(NODE.series("process_cpu_seconds_total")),
-                ),
-                (
-                    "allocscope's memory",
-                    "Resident memory.",
-                    BYTES,
-                    NODE.series("process_resident_memory_bytes"),
-                ),
-                (
-                    "Scrape time",
-                    "As Prometheus measures it.",
-                    SECONDS,
-                    NODE.series("scrape_duration_seconds"),
-                ),
-                ("Series", "Samples in each scrape.", COUNT, NODE.series("scrape_samples_scraped")),
-            )
+        listing(
+            "Probes",
+            "What a probe that does not work would measure is unknown.",
+            "probe, hook",
+            Column("", COUNT, f"-{probes}"),
+            Column("Works", COUNT, probes, words=works),
+            width=12,
+            empty="No answer",
+        ),
+        happened("Dropped entries", metrics.DROPPED, "table", NODE.plain(metrics.DROPPED)),
+        graph(
+            "allocscope's CPU",
+            "Its own process. Time in its probes counts for the processes that trigger them.",
+            CORES,
+            {"CPU": STEP.rate(NODE.series("process_cpu_seconds_total"))},
+        ),
+        graph(
+            "allocscope's memory",
+            "Resident memory.",
+            BYTES,
+            {"Resident": NODE.series("process_resident_memory_bytes")},
         ),
     ]
 
@@ -350,22 +359,24 @@ def build() -> Dashboard:
     return page(
         links.NODE_UID,
         "Node",
-        "Each kind of load on one host, with the job, the allocation and the PID behind it. "
-        "The namespace and the job narrow the tables by job, and the evaluations.",
+        "What is wrong on one host, with the job, the allocation and the PID behind each load. "
+        "The namespace and the job narrow the tables.",
         [
             variables.datasource(),
+            *variables.cluster(),
             variables.node(),
             variables.choice("scrape_job", "Scrape job", f"label_values({scraped}, job)"),
             variables.any_of(variables.namespace()),
             variables.any_of(variables.nomad_job()),
         ],
+        first_screen(),
         {
-            "Summary": summary(),
-            "CPU, memory and disk": usage(),
+            "Health of the tasks": tasks(),
+            "CPU and memory": usage(),
+            "Disk and network": disk_and_network(),
             "Consul": consul(),
-            "state.db": statedb(),
-            "/proc": proc(),
-            "Evaluations, restarts and kills": lifecycles(),
-            "allocscope's own health": health(),
+            "state.db and /proc": nomad(),
+            "Restarts, kills and evaluations": events(),
+            "Nomad and allocscope": itself(),
         },
     )

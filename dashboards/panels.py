@@ -1,4 +1,4 @@
-"""Graphs, tables and single figures in one style, and the page that holds them."""
+"""Graphs, tables and single figures in one style."""
 
 from collections.abc import Callable, Mapping, Sequence
 from string import ascii_uppercase
@@ -6,19 +6,18 @@ from typing import NamedTuple
 
 from grafana_foundation_sdk.builders import common as options
 from grafana_foundation_sdk.builders import dashboard, prometheus, stat, table, timeseries
-from grafana_foundation_sdk.cog.builder import Builder
 from grafana_foundation_sdk.models import common
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat, QueryEditorMode
 
 from dashboards import links
-from dashboards.promql import Window
+from dashboards.promql import Lookback, labelled
 from dashboards.variables import DATASOURCE
 
 # For rates in graphs; for events in graphs, where steps must not overlap; and for the whole time range.
-STEP = Window("$__rate_interval", "$__rate_interval_ms / 1000")
-BAR = Window("$__interval", "$__interval_ms / 1000")
-RANGE = Window("$__range", "$__range_s")
+STEP = Lookback("$__rate_interval", "$__rate_interval_ms / 1000")
+BAR = Lookback("$__interval", "$__interval_ms / 1000")
+RANGE = Lookback("$__range", "$__range_s")
 
 CORES = "suffix:cores"
 MEGAHERTZ = "suffix:MHz"
@@ -28,39 +27,74 @@ BYTES_PER_SECOND = "binBps"
 RATIO = "percentunit"
 SECONDS = "s"
 COUNT = "none"
+# The least that an axis reaches, so that a quiet graph looks quiet.
+_QUIET = {CORES: 0.1, MEGAHERTZ: 100, BYTES: 2**20, BYTES_PER_SECOND: 2**10, RATIO: 0.1, SECONDS: 0.01}
+_DECIMALS = {CORES: 3, MEGAHERTZ: 0, PER_SECOND: 1, RATIO: 0, COUNT: 0}
 
-NEEDS_ALLOC_LEVEL = "None, or not scraped at level=alloc"
-NEEDS_CORE_HERTZ = "None, or no node knows its MHz for a core: run allocscope check"
+NOT_MEASURED = "Not measured"
+NONE_SEEN = "None where it is measured"
+NEEDS_ALLOC_LEVEL = "None where it is measured and scraped at level=alloc"
+NEEDS_CORE_HERTZ = "Not known in MHz: see what is unknown, above"
 
-HEADINGS = {
-    "instance": "Node",
-    "nomad_job": "Job",
-    "task_group": "Group",
-    "alloc_id": "Allocation",
-    "pid": "PID",
-    "alertname": "Alert",
-    "node_id": "Node ID",
+NONE = "none"
+ROLE_COLOURS = {
+    "task": "blue",
+    "agent": "orange",
+    "executor": "red",
+    "logmon": "yellow",
+    "docker_logger": "#b5651d",
+    "runtime": "#2bb5b8",
+    "consul": "purple",
+    "host": "#8e8e9e",
 }
-ROW_LINKS = {"instance": links.ROW_TO_NODE, "nomad_job": links.ROW_TO_JOB}
+
+# The heading of each label's column, and its width in pixels. Those without one share what is left.
+_LABELS: dict[str, tuple[str, int | None]] = {
+    "instance": ("Node", None),
+    "namespace": ("Namespace", 110),
+    "nomad_job": ("Job", None),
+    "task_group": ("Group", None),
+    "alloc": ("Allocation", 95),
+    "pid": ("PID", 80),
+    "role": ("Role", 115),
+    "severity": ("Severity", 90),
+    "kind": ("Finding", 185),
+    "what": ("What, and why", None),
+    "who": ("Who", 130),
+    "node_id": ("Node ID", 310),
+}
+_ROW_LINKS = {"instance": links.ROW_TO_NODE, "nomad_job": links.ROW_TO_JOB}
+_PIXELS_PER_LETTER, _CELL_PADDING, _NARROWEST = 7.5, 30, 98
 
 Panel = stat.Panel | table.Panel | timeseries.Panel
+# For each value: the word that stands for it, and its colour.
+Words = Mapping[str, tuple[str, str]]
 
 
 class Column(NamedTuple):
+    """One without a heading only sorts the rows, or brings labels."""
+
     heading: str
     unit: str
     expression: str
-    # The value from which a cell is coloured.
-    limit: float | None = None
+    # What a cell without a value shows.
+    absent: str = "?"
+    words: Words | None = None
 
 
-def worst(count: int, by: str, expression: Callable[[Window], str]) -> str:
+def worst(count: int, by: str, expression: Callable[[Lookback], str]) -> str:
     """The same few lines throughout a graph. A plain topk() would choose anew at each step."""
     return f"({expression(STEP)})\nand on ({by}) topk({count}, {expression(RANGE._replace(pinned=True))})"
 
 
 def top(expression: str, count: int = 10) -> str:
     return f"topk({count}, ({expression}) > 0)"
+
+
+def lines(expression: str, label: str, measuring: str) -> dict[str, str]:
+    """A line for each value of a label. Where there is none, one at zero shows that this was measured."""
+    flat = labelled(f"0 * group({measuring})", **{label: NONE})
+    return {f"{{{{{label}}}}}": f"({expression})\nor on () {flat}"}
 
 
 def _query(index: int, expression: str) -> prometheus.Dataquery:
@@ -74,71 +108,100 @@ def _steps(limit: float | None, base: str) -> dashboard.ThresholdsConfig:
 
 
 def _properties(values: Mapping[str, object]) -> list[model.DynamicConfigValue]:
-    return [model.DynamicConfigValue(name, value) for name, value in values.items()]
+    return [model.DynamicConfigValue(name, value) for name, value in values.items() if value is not None]
+
+
+def _mapping(words: Words) -> model.ValueMap:
+    return model.ValueMap({value: model.ValueMappingResult(*shown) for value, shown in words.items()})
+
+
+def _fixed(colour: str) -> dict[str, object]:
+    return {"color": {"mode": "fixed", "fixedColor": colour}}
 
 
 def figure(
-    title: str, description: str, unit: str, expression: str, *, limit: float | None = None, width: int = 4
+    title: str, description: str, unit: str, expression: str, *, limit: float | None = None
 ) -> stat.Panel:
-    return (
+    panel = (
         stat.Panel()
         .title(title)
         .description(description)
-        .span(width)
-        .height(4)
+        .span(3)
+        .height(3)
         .unit(unit)
         .no_value("Unknown")
         .thresholds(_steps(limit, "text"))
         .graph_mode(common.BigValueGraphMode.NONE)
+        .text(options.VizTextDisplayOptions().value_size(26))
         .reduce_options(options.ReduceDataOptions().calcs(["lastNotNull"]))
         .with_target(_query(0, expression).instant())
     )
+    return panel.decimals(min(_DECIMALS[unit], 2)) if unit in _DECIMALS else panel
+
+
+def banner(title: str, description: str, expression: str, words: Words) -> stat.Panel:
+    """A figure that is shown as a phrase on its colour."""
+    panel = figure(title, description, COUNT, expression).span(6).mappings([_mapping(words)])
+    return panel.thresholds(_steps(None, "gray")).color_mode(common.BigValueColorMode.BACKGROUND_SOLID)
 
 
 def graph(
     title: str,
     description: str,
     unit: str,
-    lines: Mapping[str, str],
+    queries: Mapping[str, str],
     *,
-    limit: float | None = None,
     stacked: bool = False,
-    width: int = 8,
+    empty: str = NOT_MEASURED,
 ) -> timeseries.Panel:
-    """`lines` maps each legend to its query. A line named Reserved is dashed, as is the alert's `limit`."""
-    legend = options.VizLegendOptions().show_legend(True).display_mode(common.LegendDisplayMode.LIST)
+    """`queries` maps each legend to its query. A line named Reserved or Limit is dashed."""
+    legend = (
+        options.VizLegendOptions()
+        .show_legend(True)
+        .display_mode(common.LegendDisplayMode.TABLE)
+        .placement(common.LegendPlacement.RIGHT)
+        .calcs(["max"])
+        .sort_by("Max")
+        .sort_desc(True)
+    )
     tooltip = options.VizTooltipOptions().mode(common.TooltipDisplayMode.MULTI)
     panel = (
         timeseries.Panel()
         .title(title)
         .description(description)
-        .span(width)
-        .height(8)
+        .span(12)
+        .height(7)
         .unit(unit)
         .min(0)
+        .axis_soft_max(_QUIET.get(unit, 1))
+        .no_value(empty)
         .max_data_points(300)
-        .legend(legend.placement(common.LegendPlacement.BOTTOM))
+        .legend(legend)
         .tooltip(tooltip.sort(common.SortOrder.DESCENDING))
         .show_points(common.VisibilityMode.NEVER)
-        .fill_opacity(40 if stacked else 0)
+        .override_by_name(NONE, _properties(_fixed("gray") | {"custom.lineWidth": 1}))
     )
-    for index, (name, expression) in enumerate(lines.items()):
+    for index, (name, expression) in enumerate(queries.items()):
         panel.with_target(_query(index, expression).range().legend_format(name))
-        if name.startswith("Reserved"):
+        if name.startswith(("Reserved", "Limit")):
             dashed = {"custom.lineStyle": {"fill": "dash", "dash": [10, 10]}, "custom.lineWidth": 2}
-            panel.override_by_query(ascii_uppercase[index], _properties(dashed))
+            unstacked = {"custom.stacking": {"mode": "none"}, "custom.fillOpacity": 0}
+            panel.override_by_query(ascii_uppercase[index], _properties(dashed | unstacked))
+        if name == "{{role}}":
+            for role, colour in ROLE_COLOURS.items():
+                panel.override_by_name(role, _properties(_fixed(colour)))
     if stacked:
-        panel.stacking(options.StackingConfig().mode(common.StackingMode.NORMAL))
-    if limit is not None:
-        style = options.GraphThresholdsStyleConfig().mode(common.GraphThresholdsStyleMode.DASHED)
-        panel.thresholds(_steps(limit, "transparent")).thresholds_style(style)
+        # With a line, a thin series on top would outline the whole stack in its colour.
+        panel.stacking(options.StackingConfig().mode(common.StackingMode.NORMAL)).fill_opacity(70).line_width(
+            0
+        )
     return panel
 
 
-def bars(title: str, description: str, lines: Mapping[str, str], *, width: int = 8) -> timeseries.Panel:
+def bars(title: str, description: str, queries: Mapping[str, str]) -> timeseries.Panel:
     """Events, counted over BAR."""
-    panel = graph(title, description, COUNT, lines, stacked=True, width=width)
-    return panel.draw_style(common.GraphDrawStyle.BARS).interval("1m").decimals(0).no_value("None")
+    panel = graph(title, description, COUNT, queries, stacked=True)
+    return panel.draw_style(common.GraphDrawStyle.BARS).interval("1m").decimals(0)
 
 
 def listing(
@@ -146,16 +209,24 @@ def listing(
     description: str,
     labels: str,
     *columns: Column,
-    width: int = 8,
-    empty: str = "None",
-    ascending: bool = False,
+    width: int = 24,
+    height: int = 8,
+    empty: str = NONE_SEEN,
+    words: Mapping[str, Words] | None = None,
+    hidden: Sequence[str] = (),
 ) -> table.Panel:
-    """A row for each set of `labels`, sorted by the first column. A column without a heading is hidden."""
+    """A row for each set of `labels`, highest first by the first column. `words` colour a label's values.
+
+    A `hidden` label still joins the columns and fills links.
+    """
     names = labels.split(", ")
     values = [f"Value #{letter}" for letter in ascii_uppercase[: len(columns)]] if columns[1:] else ["Value"]
-    hidden = ["Time", *(value for value, column in zip(values, columns, strict=True) if not column.heading)]
+    unseen = [
+        "Time",
+        *(value for value, column in zip(values, columns, strict=True) if not column.heading),
+    ]
     layout = {
-        "excludeByName": dict.fromkeys(hidden, True),
+        "excludeByName": dict.fromkeys(unseen, True),
         "indexByName": {name: index for index, name in enumerate(names + values)},
     }
     panel = (
@@ -163,56 +234,53 @@ def listing(
         .title(title)
         .description(description)
         .span(width)
-        .height(9)
+        .height(height)
         .no_value(empty)
-        .min_width(70)
-        .filterable(True)
+        .min_width(60)
+        .cell_height(common.TableCellHeight.SM)
+        .thresholds(_steps(None, "text"))
         .with_transformation(model.DataTransformerConfig("merge", options={}))
+        .with_transformation(
+            model.DataTransformerConfig("sortBy", options={"sort": [{"field": values[0], "desc": True}]})
+        )
         .with_transformation(model.DataTransformerConfig("organize", options=layout))
     )
-    if columns[0].heading:
-        panel.sort_by([options.TableSortByFieldState().display_name(columns[0].heading).desc(not ascending)])
-    for name in names:
-        # As a string, a PID or a job named 007 is shown, and linked to, as it is.
-        heading = HEADINGS.get(name, name.replace("_", " ").capitalize())
-        style: dict[str, object] = {"displayName": heading, "unit": "string", "noValue": "-"}
-        if name in ROW_LINKS:
-            style["links"] = [ROW_LINKS[name].build()]
+
+    def describe(name: str, style: dict[str, object], shown_as: Words | None) -> None:
+        if shown_as:
+            style |= {"mappings": [_mapping(shown_as)], "custom.cellOptions": {"type": "color-text"}}
         panel.override_by_name(name, _properties(style))
+
+    for name in names:
+        heading, pixels = _LABELS.get(name, (name.replace("_", " ").capitalize(), None))
+        # As a string, a PID or a job named 007 is shown, and linked to, as it is.
+        style: dict[str, object] = {
+            "displayName": heading,
+            "unit": "string",
+            "noValue": "",
+            "custom.width": pixels,
+        }
+        if name in _ROW_LINKS:
+            style["links"] = [_ROW_LINKS[name].build()]
+        # Grafana 12.2 renamed both of these settings.
+        if name == "what":
+            style |= {"custom.wrapText": True, "custom.cellOptions": {"type": "auto", "wrapText": True}}
+        if name in hidden:
+            style |= {"custom.hideFrom.viz": True, "custom.hidden": True}
+        describe(name, style, (words or {}).get(name))
     for index, (value, column) in enumerate(zip(values, columns, strict=True)):
         panel.with_target(_query(index, column.expression).instant().format(PromQueryFormat.TABLE))
-        style = {"displayName": column.heading, "unit": column.unit, "noValue": "-"}
-        if column.limit is not None:
-            style["thresholds"] = _steps(column.limit, "text").build()
-            style["custom.cellOptions"] = {"type": "color-text"}
         if column.heading:
-            panel.override_by_name(value, _properties(style))
+            pixels = max(
+                _NARROWEST,
+                round(len(column.heading) * _PIXELS_PER_LETTER + _CELL_PADDING),
+                150 * bool(column.words),
+            )
+            style = {
+                "displayName": column.heading,
+                "unit": column.unit,
+                "noValue": column.absent,
+                "custom.width": pixels,
+            }
+            describe(value, style | {"decimals": _DECIMALS.get(column.unit)}, column.words)
     return panel
-
-
-def page(
-    uid: str,
-    title: str,
-    description: str,
-    variables: Sequence[Builder[model.VariableModel]],
-    sections: Mapping[str, Sequence[Panel]],
-) -> model.Dashboard:
-    builder = (
-        dashboard.Dashboard(f"allocscope / {title}")
-        .uid(uid)
-        .description(description)
-        .tags(["allocscope", "nomad"])
-        .time("now-1h", "now")
-        .refresh("1m")
-        .tooltip(model.DashboardCursorSync.CROSSHAIR)
-        .variables(list(variables))
-        .links(list(links.menu(uid)))
-    )
-    for heading, panels in sections.items():
-        builder.with_row(dashboard.Row(heading))
-        for panel in panels:
-            builder.with_panel(panel.datasource(DATASOURCE))
-    built = builder.build()
-    for number, placed in enumerate(built.panels or (), 1):
-        placed.id_val = number
-    return built

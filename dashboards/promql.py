@@ -1,6 +1,6 @@
 """PromQL that the dashboards and the rules share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,10 @@ from allocscope.model.metrics import PREFIX, Metric
 
 # One scraped allocscope. Joins name these two labels, so that further target labels do no harm.
 TARGET = "job, instance"
+JOB = "namespace, nomad_job"
+GROUP = f"{JOB}, task_group"
+# The target labels by which stores usually tell Nomad clusters apart.
+CLUSTER_LABELS = ("cluster", "env", "environment", "region")
 
 
 def one_of(label: str, values: Sequence[str]) -> str:
@@ -24,7 +28,7 @@ STATEDB = 'file="state.db"'
 TERMINAL = 'allocs="terminal"'
 
 
-class Window(NamedTuple):
+class Lookback(NamedTuple):
     """The time that a query looks back over."""
 
     duration: str
@@ -33,7 +37,7 @@ class Window(NamedTuple):
     pinned: bool = False
 
     @classmethod
-    def of(cls, seconds: int) -> "Window":
+    def of(cls, seconds: int) -> "Lookback":
         return cls(f"{seconds // 60}m" if seconds % 60 == 0 else f"{seconds}s", str(seconds))
 
     def over(self, selector: str) -> str:
@@ -55,7 +59,7 @@ class Window(NamedTuple):
         return self.rate(selector) if metric.kind == "counter" else self.gauge(selector)
 
 
-RECENT = Window.of(300)
+RECENT = Lookback.of(300)
 
 
 @dataclass(frozen=True)
@@ -92,23 +96,40 @@ class Scope:
     def total(self, expression: str, by: str = "") -> str:
         return f"sum by ({by}) ({self.once(expression)})" if by else f"sum({self.once(expression)})"
 
-    def hertz(self, cores: str, window: Window = RECENT) -> str:
+    def measuring(self, metric: Metric) -> str:
+        """The targets that measure a metric. Only there does the lack of a series mean zero."""
+        if not metric.probe:
+            return self.plain(metrics.BUILD_INFO)
+        works = self.plain(metrics.PROBE_UP, f'probe="{metric.probe}"')
+        left_out = self.plain(metrics.UNMEASURED_INFO, f'metric="{metric.name}"')
+        renamed = self.node(metrics.CPU_SECONDS, 'exported_role!=""')
+        return f"({works} == 1 unless on ({TARGET}) ({left_out} or {renamed}))"
+
+    def hertz(self, cores: str, window: Lookback = RECENT) -> str:
         """CPU seconds per second in Nomad's unit, by the figure of each node."""
         per_core = window.gauge(self.plain(metrics.CORE_HERTZ))
         return f"{cores} * on ({TARGET}) group_left () max by ({TARGET}) ({per_core})"
 
-    def megahertz_used(self, by: str = "", window: Window = RECENT) -> str:
+    def measured_whole(self, expression: str) -> str:
+        """Leaves out a task group on the nodes where one of its tasks is not measured."""
+        return f"({expression}) unless on ({TARGET}, {GROUP}) {self.job(metrics.TASK_UNMEASURED)} > 0"
+
+    def megahertz_used(self, by: str = "", window: Lookback = RECENT) -> str:
         cores = window.rate(self.job(metrics.CPU_SECONDS, TASK))
-        return f"({self.total(self.hertz(cores), by)} / 1e6)"
+        return f"({self.total(self.measured_whole(self.hertz(cores)), by)} / 1e6)"
 
     def megahertz_reserved(self, by: str = "", *, averaged: bool = True) -> str:
-        """Leaves out the nodes whose use cannot be given in MHz, so that the two can be compared."""
+        """Only where the use is known in MHz too, so that the two can be compared."""
         reserved = self.job(metrics.CPU_RESERVED)
         hertz = RECENT.mean(reserved) if averaged else reserved
-        comparable = f"{hertz} and on ({TARGET}) {self.plain(metrics.CORE_HERTZ)}"
-        return f"({self.total(comparable, by)} / 1e6)"
+        clocks, measuring = self.plain(metrics.CORE_HERTZ), self.measuring(metrics.CPU_SECONDS)
+        # Agents of 0.1.0 do not say which tasks they measure, but have counted memory for each that they do.
+        seen = self.job(metrics.MEMORY_ANON, TASK)
+        known = f"{hertz} and on ({TARGET}) {clocks} and on ({TARGET}) {measuring}"
+        comparable = f"{known} and on ({TARGET}, {GROUP}) {seen}"
+        return f"({self.total(self.measured_whole(comparable), by)} / 1e6)"
 
-    def events(self, counter: str, window: Window) -> str:
+    def events(self, counter: str, window: Lookback) -> str:
         """How much a counter of rare events rose, in whole numbers; a series that did not is left out.
 
         A series appears with its first event already counted, which increase() misses. That first value
@@ -137,6 +158,30 @@ class OneTarget(Scope):
 
     def once(self, expression: str) -> str:
         return expression
+
+
+def labelled(expression: str, **labels: str) -> str:
+    """Gives every series these fixed labels."""
+    for name, text in labels.items():
+        expression = f'label_replace({expression}, "{name}", "{text}", "", "")'
+    return expression
+
+
+def copied(expression: str, source: str, to: str) -> str:
+    """Copies a label where it is set."""
+    return f'label_replace({expression}, "{to}", "$1", "{source}", "(.+)")'
+
+
+def shortened(expression: str) -> str:
+    """Adds `alloc`: the first eight characters of the id, as Nomad's own commands show it."""
+    return f'label_replace({expression}, "alloc", "$1", "alloc_id", "(.{{8}}).*")'
+
+
+def memory_held(select: Callable[..., str], by: str) -> str:
+    """What counts against a task's reservation: by its cgroup, or where it has none by its processes."""
+    anonymous, shared = select(metrics.MEMORY_ANON, TASK), select(metrics.MEMORY_SHARED, TASK)
+    of_processes = f"sum by ({by}) ({anonymous} or {labelled(shared, part='shared')})"
+    return f"max by ({by}) ({select(metrics.MEMORY_UNRECLAIMABLE)} or {labelled(of_processes, part='all')})"
 
 
 def with_labels(expression: str, on: str, labels: str, info: str, rows: str) -> str:

@@ -8,6 +8,8 @@ rule_files:
 
 scrape_configs:
   - job_name: allocscope
+    # Keeps allocscope's labels, such as `role` and `namespace`, if a target has labels of the same names.
+    honor_labels: true
     params:
       # `job` leaves out every series per allocation; the fleet dashboard and the alerts need none of them.
       level: [alloc]

@@ -1,4 +1,4 @@
-"""How long each panel of the fleet dashboard takes, over an hour of 200 nodes in a real Prometheus."""
+"""How long each panel of the fleet dashboard takes, over an hour of 1,000 nodes in a real Prometheus."""
 
 import hashlib
 import os
@@ -14,14 +14,17 @@ from allocscope.exporter.render import render_ledger, render_process
 from allocscope.model import metrics
 from allocscope.model.owner import Owner
 from tests.lab import grafana, programs, synthetic
+from tests.lab.made_up_fleet import Node
 from tests.lab.prometheus import Prometheus
 from tests.lab.sandbox import Lab
 
-NODES, JOBS_PER_NODE, ALLOCATIONS_PER_NODE, JOBS = 200, 20, 40, 400
+NODES, JOBS_PER_NODE, ALLOCATIONS_PER_NODE, JOBS = 1000, 20, 40, 400
 INTERVAL, SECONDS = 15, 3600
 # In one of Prometheus's two-hour blocks, with five minutes for the first rates.
 START = 1_750_003_200
 TIMES = range(START, START + SECONDS + 301, INTERVAL)
+# Rates by job are read for the last five minutes only. Writing less of them keeps the import short.
+RECENT_SCRAPES = 25
 RUNS = 3
 AGENT_ROUTES = (
     "/v1/agent/services",
@@ -34,10 +37,9 @@ AGENT_ROUTES = (
 
 def typical_node(number):
     """A node whose counters hold one second of load. Every tenth has all the troubles."""
-    host, chance = synthetic.Host(), random.Random(number)
+    host, chance = Node(f"node-{number}"), random.Random(number)
     troubled = number % 10 == 0
     jobs = [f"job-{each}" for each in chance.sample(range(JOBS), JOBS_PER_NODE)]
-    host.ledger.replace(metrics.NODE_INFO, {(f"id-{number}", f"node-{number}", "1.11.3"): 1})
     host.ledger.replace(metrics.ALLOCATIONS, {("live",): ALLOCATIONS_PER_NODE, ("terminal",): 10})
     host.sync(4 if troubled else 1)
     for route in AGENT_ROUTES:
@@ -47,9 +49,8 @@ def typical_node(number):
     owners = [synthetic.AGENT, Owner("consul"), *(Owner("host", process=f"daemon-{n}") for n in range(20))]
     for index in range(ALLOCATIONS_PER_NODE):
         job = jobs[index % JOBS_PER_NODE]
-        allocation = host.allocate(job, mhz=random.Random(job).choice((100, 500, 2000)))
+        allocation = host.run(job, mhz=random.Random(job).choice((100, 500, 2000)))
         owners += allocation.pids
-        host.charge(metrics.PROC_OPENS, allocation.executor, 3)
         host.use_cpu(allocation.task, chance.random() * (1 if troubled else 0.25))
         host.charge(metrics.TASK_STARTS, allocation.task, 1)
         host.charge(metrics.STATEDB_REWRITES, allocation.agent, 1, "alloc")
@@ -64,7 +65,7 @@ def typical_node(number):
     if troubled:
         host.charge(metrics.OOM_KILLS, allocation.task, 1)
         host.charge(metrics.TASK_LOOP_STARTS, allocation.task, 1)
-        host.gauges[metrics.ORPHANS][allocation.task] = 1
+        host.find("proc-scans", "executors", "warning", "executor", job)
     for owner in owners:
         host.use_cpu(owner, chance.random() / 200)
         host.charge(metrics.CPU_WAIT_SECONDS, owner, chance.randrange(1, 10**6))
@@ -72,6 +73,7 @@ def typical_node(number):
         host.ledger.histogram(metrics.FSYNC_DURATION, file)
     for role, route in [("agent", route) for route in AGENT_ROUTES] + [("task", AGENT_ROUTES[0])]:
         host.ledger.histogram(metrics.CONSUL_DURATION, role, route)
+    host.advance()
     host.scrape()
     return host
 
@@ -101,6 +103,8 @@ def write_history(path, names):
                     ]
                 else:
                     points = [f"{text} {moment}\n" for moment in TIMES]
+                if name.startswith("allocscope_job_") and not name.endswith(("kills_total", "starts_total")):
+                    points = points[-RECENT_SCRAPES:]
                 file.write(series + series.join(points))
         file.write("# EOF\n")
 

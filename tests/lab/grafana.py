@@ -5,7 +5,7 @@ import math
 import re
 from pathlib import Path
 from urllib.error import HTTPError
-from urllib.parse import parse_qs, quote, urlencode, urlsplit
+from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
 import yaml
@@ -20,7 +20,7 @@ def load(name):
 
 
 def panels(dashboard):
-    return [panel for panel in dashboard["panels"] if panel["type"] != "row"]
+    return [panel for each in dashboard["panels"] for panel in each.get("panels", [each])]
 
 
 def rules(name):
@@ -39,6 +39,36 @@ def field_settings(panel):
 def as_regex(values):
     escaped = [re.sub(r"[\\^$*+?.()|\[\]{}/]", r"\\\g<0>", value) for value in values]
     return escaped[0] if len(escaped) == 1 else f"({'|'.join(escaped)})"
+
+
+def legend(template, labels):
+    return re.sub(r"\{\{(\w+)\}\}", lambda match: labels.get(match[1], ""), template)
+
+
+def ask(prometheus, query, start, end, step, scrape_interval, instant):
+    """The series of one query, with the intervals filled in as Grafana's server does."""
+    intervals = {
+        "__interval": f"{step}s",
+        "__interval_ms": f"{step * 1000}",
+        "__rate_interval": f"{max(step + scrape_interval, 4 * scrape_interval)}s",
+        "__range": f"{end - start:.0f}s",
+        "__range_s": f"{end - start:.0f}",
+    }
+    query = VARIABLE.sub(lambda match: intervals.get(match[1], match[0]), query)
+    times = {"time": end} if instant else {"start": start, "end": end, "step": step}
+    url = f"{prometheus.url}/api/v1/{'query' if instant else 'query_range'}"
+    try:
+        with (
+            prometheus.lab.network(),
+            build_opener(ProxyHandler({})).open(
+                url, urlencode({"query": query, **times}).encode()
+            ) as response,
+        ):
+            reply = json.load(response)
+    except HTTPError as error:
+        raise AssertionError(f"{error.read().decode()}\n{query}") from None
+    assert not reply.get("warnings")
+    return reply["data"]["result"]
 
 
 class Page:
@@ -63,17 +93,7 @@ class Page:
         """The series that each of a panel's queries returns."""
         shortest = 60 if panel.get("interval") == "1m" else self.scrape_interval
         step = shortest * math.ceil(self.seconds / panel.get("maxDataPoints", 1000) / shortest)
-        results = []
-        for target in panel["targets"]:
-            query = self._fill(target["expr"], step)
-            if target["instant"]:
-                data = self._ask("query", query=query, time=self.end)
-            else:
-                data = self._ask(
-                    "query_range", query=query, start=self.end - self.seconds, end=self.end, step=step
-                )
-            results.append(data["result"])
-        return results
+        return [self._ask(target["expr"], step, target["instant"]) for target in panel["targets"]]
 
     def figure(self, title):
         [series] = self.run(self.panel(title, "stat"))
@@ -85,11 +105,9 @@ class Page:
         panel, lines = self.panel(title, "timeseries"), {}
         for target, result in zip(panel["targets"], self.run(panel), strict=True):
             for series in result:
-                legend = target["legendFormat"]
-                for name, value in series["metric"].items():
-                    legend = legend.replace(f"{{{{{name}}}}}", value)
-                assert legend not in lines, f"two lines are called {legend}"
-                lines[legend] = [float(value) for _, value in series["values"]]
+                name = legend(target["legendFormat"], series["metric"])
+                assert name not in lines, f"two lines are called {name}"
+                lines[name] = [float(value) for _, value in series["values"]]
         return lines
 
     def table(self, title):
@@ -113,25 +131,16 @@ class Page:
                         row[settings[column]["displayName"]] = float(series["value"][1])
         return [{name: value for name, value in row.items() if value != ""} for row in rows]
 
-    def click(self, title, row, label):
-        """The page that the link in a table's cell leads to."""
-        [link] = field_settings(self.panel(title, "table"))[label]["links"]
-        cells = r"\$\{__data\.fields\.(\w+):percentencode\}"
-        url = urlsplit(re.sub(cells, lambda match: quote(row[match[1]], safe=""), link["url"]))
-        chosen = {name.removeprefix("var-"): values for name, values in parse_qs(url.query).items()}
-        name = url.path.removeprefix("/d/allocscope-")
-        return Page(self.prometheus, name, self.end, self.seconds, self.scrape_interval, **chosen)
-
     def _choose(self, variable, choice):
-        name, query = variable["name"], self._fill(variable["query"], self.scrape_interval)
+        name, query = variable["name"], self._fill(variable["query"])
         if match := re.fullmatch(r"label_values\((.+), (\w+)\)", query):
             selection = {"match[]": match[1], "start": self.end - self.seconds, "end": self.end}
             texts = self.prometheus.api(f"label/{match[2]}/values", **selection)
         else:
-            result = self._ask("query", query=re.fullmatch(r"query_result\((.+)\)", query)[1], time=self.end)
+            result = self._ask(re.fullmatch(r"query_result\((.+)\)", query)[1], self.scrape_interval, True)
             texts = [
                 "{" + ", ".join(f'{label}="{value}"' for label, value in series["metric"].items()) + "} 1 0"
-                for series in result["result"]
+                for series in result
             ]
         pattern = re.compile(variable.get("regex", "/.*/")[1:-1])
         self.options[name] = sorted(
@@ -144,32 +153,15 @@ class Page:
         else:
             self._values[name] = self.options[name][:1] or [""]
 
-    def _fill(self, text, step):
-        rate_interval = max(step + self.scrape_interval, 4 * self.scrape_interval)
-        built_in = {
-            "__interval": f"{step}s",
-            "__interval_ms": f"{step * 1000}",
-            "__rate_interval": f"{rate_interval}s",
-            "__range": f"{self.seconds}s",
-            "__range_s": f"{self.seconds}",
-            "1": "$1",
-        }
+    def _ask(self, query, step, instant):
+        start = self.end - self.seconds
+        return ask(self.prometheus, self._fill(query), start, self.end, step, self.scrape_interval, instant)
 
+    def _fill(self, text):
         def value(match):
-            name = match[1] or match[2]
-            values = built_in.get(name) or self._values[name]
+            values = self._values.get(match[1] or match[2], match[0])
             if isinstance(values, str):
                 return values
             return as_regex(values) if match[3] == "regex" else "|".join(values)
 
         return VARIABLE.sub(value, text)
-
-    def _ask(self, path, **parameters):
-        url, opener = f"{self.prometheus.url}/api/v1/{path}", build_opener(ProxyHandler({}))
-        try:
-            with self.prometheus.lab.network(), opener.open(url, urlencode(parameters).encode()) as response:
-                reply = json.load(response)
-        except HTTPError as error:
-            raise AssertionError(f"{error.read().decode()}\n{parameters['query']}") from None
-        assert not reply.get("warnings")
-        return reply["data"]

@@ -108,7 +108,7 @@ def test_the_json_fits_grafanas_schema(name):
     ("right", "wrong"),
     [
         ('"description"', '"descripton"'),
-        ('"h": 8', '"h": "8"'),
+        ('"h": 7', '"h": "7"'),
         ('"mode": "normal"', '"mode": "stacked"'),
         ('"legendFormat"', '"legend"'),
         ('"showLegend": true', '"showLegend": "yes"'),
@@ -134,21 +134,26 @@ def test_panels_have_a_description_known_units_and_the_chosen_data_source(name):
 
 @each_dashboard
 def test_panels_fill_the_grid_without_overlap(name):
-    panels = grafana.load(name)["panels"]
-    cells = [
-        cell
-        for box in (panel["gridPos"] for panel in panels)
-        for cell in itertools.product(
-            range(box["x"], box["x"] + box["w"]), range(box["y"], box["y"] + box["h"])
-        )
-    ]
-    assert sorted(cells) == list(itertools.product(range(24), range(max(y for _, y in cells) + 1)))
-    assert len({panel["id"] for panel in panels}) == len(panels)
+    shown = grafana.load(name)["panels"]
+    for panels in (shown, *(row["panels"] for row in shown if row["type"] == "row")):
+        cells = [
+            cell
+            for box in (panel["gridPos"] for panel in panels)
+            for cell in itertools.product(
+                range(box["x"], box["x"] + box["w"]), range(box["y"], box["y"] + box["h"])
+            )
+        ]
+        heights = [y for _, y in cells]
+        assert sorted(cells) == list(itertools.product(range(24), range(min(heights), max(heights) + 1)))
+    ids = [panel["id"] for panel in grafana.panels(grafana.load(name))]
+    assert len(set(ids)) == len(ids)
 
 
 @pytest.mark.parametrize(("name", "level"), [("fleet", "job"), ("node", "alloc"), ("job", "alloc")])
 def test_dashboards_read_only_what_allocscope_serves(name, level):
-    assert names_in(queries(name)) <= served(level)
+    # A label of the allocations can only be renamed where they are scraped.
+    needed = [re.sub(r"\w+\{[^{]*(\{\w+:regex\}[^{]*)*exported_\w+!=", "", query) for query in queries(name)]
+    assert names_in(needed) <= served(level)
 
 
 @pytest.mark.parametrize("name", ["alerts", "recording"])
@@ -162,7 +167,7 @@ def test_rules_read_only_what_the_job_level_serves(name):
 @each_dashboard
 def test_links_reach_the_other_dashboards_and_set_variables_that_exist(name):
     links = re.findall(r'"/d/allocscope-(\w+)\?([^"]*)"', json.dumps(grafana.load(name)))
-    assert {other for other, _ in links} == set(grafana.NAMES) - {name}
+    assert {other for other, _ in links} >= set(grafana.NAMES) - {name}
     for other, parameters in links:
         destination = grafana.load(other)
         assert destination["uid"] == f"allocscope-{other}"

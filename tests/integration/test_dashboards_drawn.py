@@ -1,0 +1,115 @@
+"""The dashboards as Grafana's own front-end packages draw them, in Chromium, on a real Prometheus."""
+
+import pytest
+
+from tests.lab import made_up_fleet
+from tests.lab.drawing import Screen, assert_drawn_well, assert_links_lead_somewhere
+from tests.lab.made_up_fleet import END, ODD_NAME, SCRAPES, Node, prometheus_with, scraped
+
+# What is left of a laptop's 768 pixels below Grafana's own bar.
+FIRST_SCREEN = 690
+WRONG = "What is wrong, and who does it"
+
+
+@pytest.fixture(scope="module")
+def healthy(module_lab, browser):
+    return Screen(browser, prometheus_with(module_lab, made_up_fleet.healthy_fleet()), END)
+
+
+@pytest.fixture(scope="module")
+def troubled(module_lab, browser):
+    return Screen(browser, prometheus_with(module_lab, made_up_fleet.troubled_fleet()), END)
+
+
+def cells(screen, title, *headings):
+    return [tuple(row[heading] for heading in headings) for row in screen.panel(title).rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen"),
+    [("fleet", {}), ("node", {}), ("job", {"nomad_job": "storefront"}), ("job", {"nomad_job": "idle"})],
+)
+def test_a_healthy_fleet_looks_healthy_and_nothing_is_unknown(healthy, name, chosen):
+    healthy.show(name, "light", **chosen)
+    assert healthy.panels[0].text == "Healthy"
+    assert max(panel.bottom for panel in healthy.panels) <= FIRST_SCREEN
+    assert_drawn_well(healthy.open_rows())
+    assert [panel.title for panel in healthy.panels if panel.text in ("Unknown", "Not measured")] == []
+    assert [panel.title for panel in healthy.panels if any("?" in row.values() for row in panel.rows)] == []
+
+
+def test_the_fleet_opens_with_the_gravest_finding_and_what_is_unknown(troubled):
+    troubled.show("fleet")
+    assert troubled.panel("Verdict").text == "Critical"
+    found = cells(troubled, WRONG, "Severity", "Node", "Job", "Who")
+    assert found[0] == ("critical", "starved:14646", "transcoder", "task")
+    assert [severity for severity, *_ in found] == ["critical", "warning", "warning", "info", "info"]
+    assert ("warning", "starved:14646", "", "backup") in found
+    gaps = cells(troubled, "What is unknown", "Node", "What, and why")
+    assert [node.partition(":")[0] for node, _ in gaps] == ["gone", "clashing", "blind", "podman", "blind"]
+    assert "label role" in gaps[1][1] and "honor_labels" in gaps[1][1]
+    assert "consul probe is down" in gaps[2][1]
+
+
+def test_the_table_of_nodes_has_each_verdict_and_no_zero_for_the_unknown(troubled):
+    rows = {
+        row["Node"].partition(":")[0]: row
+        for row in troubled.show("fleet").open_rows("Nodes").panel("All nodes").rows
+    }
+    assert {name: row["Verdict"] for name, row in rows.items()} == {
+        "starved": "Critical",
+        "scanning": "Warning",
+        "gone": "A node is silent",
+        **dict.fromkeys(("blind", "podman", "clashing"), "Partly unknown"),
+        "healthy": "Healthy",
+    }
+    assert (rows["blind"]["From Consul"], rows["clashing"]["Nomad's CPU"]) == ("?", "?")
+    assert rows["healthy"]["From Consul"] == "0 B/s"
+
+
+def test_one_click_leads_from_the_fleet_to_the_culprits_pids(troubled):
+    troubled.follow(dict(troubled.show("fleet").panel(WRONG).links)["scanning:14646"])
+    culprits = cells(troubled, "The culprits' allocations and PIDs", "Job", "Role", "PID")
+    assert sorted(culprits) == [("legacy-workers", "executor", pid) for pid in ("1004", "1007", "1010")]
+    assert troubled.panel("The culprits' allocations and PIDs").bottom <= FIRST_SCREEN
+
+
+def test_a_node_with_a_probe_down_does_not_look_healthy(troubled):
+    troubled.show("node", node="blind:14646").open_rows("Consul")
+    assert troubled.panel("Verdict").text == "Partly unknown"
+    assert troubled.panel("Received from Consul").text == "Not measured"
+
+
+def test_a_link_carries_a_name_with_the_characters_of_urls(troubled):
+    troubled.follow(dict(troubled.show("fleet").panel(WRONG).links)[ODD_NAME])
+    assert troubled.variables["nomad_job"]["value"] == ODD_NAME
+    assert cells(troubled, "Its tasks", "CPU") == [("1250 MHz",)]
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen"),
+    [("fleet", {}), ("node", {"node": "starved:14646"}), ("job", {"nomad_job": "storefront"})],
+)
+def test_troubles_are_drawn_well_and_every_link_leads_somewhere(troubled, name, chosen):
+    assert_drawn_well(troubled.show(name, **chosen).open_rows())
+    assert_links_lead_somewhere(troubled)
+
+
+def test_two_clusters_in_one_store_are_told_apart(module_lab, browser):
+    nodes = {"east": Node("one"), "west": Node("two")}
+    for node, cores in zip(nodes.values(), (0.2, 0.4), strict=True):
+        node.run("web", cores)
+
+    def history():
+        for number in range(SCRAPES):
+            for cluster, node in nodes.items():
+                node.advance()
+                yield from scraped(node, f"{node.name}:14646", number, env=cluster)
+
+    screen = Screen(browser, prometheus_with(module_lab, history()), END, width=1920, height=1080)
+    assert "several clusters" in screen.show("job").panel("What is unknown").text
+    assert_drawn_well(screen.show("job", cluster="west").open_rows())
+    assert (screen.panel("CPU used").text, screen.panel("What is unknown").text) == ("1000 MHz", "Nothing")
+    for name in ("fleet", "node"):
+        assert_drawn_well(screen.show(name, cluster="east").open_rows())
+        assert screen.panel("Tasks' CPU").text == "0.20 cores"
