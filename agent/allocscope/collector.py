@@ -127,7 +127,7 @@ class Collector:
         """Name processes as they start, until `stop_fd` can be read."""
         events = select.poll()
         events.register(stop_fd, select.POLLIN)
-        events.register(self._owners.births_fd, select.POLLIN)
+        events.register(self._owners.announcements_fd, select.POLLIN)
         while True:
             with self._lock:
                 wait = self._owners.loggers.seconds_to_next_look()
@@ -165,7 +165,7 @@ class Collector:
         self._census = Census(probe.map("census"), walk, self.registry, memory=usage is not None)
 
     def _name_processes(self) -> None:
-        self._supervisor.run("owners", "name new processes", self._owners.name_births)
+        self._supervisor.run("owners", "name new processes", self._owners.name_new_processes)
 
     def _follow_nomad(self) -> None:
         def update() -> None:
@@ -174,7 +174,6 @@ class Collector:
         self._supervisor.run("inventory", "follow Nomad", update)
 
     def _tick(self, now: float) -> None:
-        self._supervisor.run("owners", "correct owners", self._owners.correct)
         for name, signal in self.signals.items():
             self._supervisor.run(name, "keep up", signal.tick)
         if self.history.schedule.wants_reading(now):

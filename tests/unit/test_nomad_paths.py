@@ -1,11 +1,13 @@
 import json
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from allocscope.kernel.layouts.owners import decode_birth
-from allocscope.nomad import consul_checks, docker, paths
+from allocscope.kernel.layouts.owners import Cgroup, decode_announcement
+from allocscope.nomad import consul_checks, paths
+from allocscope.runtimes import docker, podman
+from allocscope.runtimes.nomad_cgroup import parse_task_cgroup
+from allocscope.runtimes.runtime import Task, option, parse_container_name
 
 allocs = st.uuids().map(str)
 tasks = st.text(st.characters(codec="utf-8", exclude_characters="/\0"), min_size=1)
@@ -37,16 +39,20 @@ def test_logs(directory, alloc, task, stream, deleted):
 @given(allocs, tasks)
 def test_task_cgroups(alloc, task):
     for cgroup in (f"/nomad/{alloc}.{task}", f"/nomad.slice/share.slice/{alloc}.{task}.scope"):
-        assert paths.task_of_cgroups(["/", cgroup, "/nomad/share"]) == (alloc, task)
+        assert parse_task_cgroup(*cgroup.split("/")[-2:]) == (alloc, task)
         assert paths.private_cgroup([f"{cgroup}/inner"]) == cgroup
-        assert paths.task_of_cgroups([f"/user.slice{cgroup}"]) is None
+        assert parse_task_cgroup("default", cgroup.split("/")[-1]) is None
 
 
-@pytest.mark.parametrize(
-    "cgroup", [f"/system.slice/docker-{CONTAINER}.scope", f"/docker/{CONTAINER}/init.scope"]
-)
-def test_container_cgroups(cgroup):
-    assert paths.container_of_cgroups(["/", cgroup]) == CONTAINER
+@given(allocs, tasks)
+def test_container_names(alloc, task):
+    assert parse_container_name(f"{task}-{alloc}") == (alloc, task)
+    assert parse_container_name(f"{task}-{alloc}x") is None
+
+
+def test_dockers_cgroups():
+    names = [f"docker-{CONTAINER}.scope", CONTAINER, f"libpod-{CONTAINER}.scope", "../" * 21 + "a"]
+    assert [docker.is_dockers(Cgroup(0, 0, "", name)) for name in names] == [True, True, False, False]
 
 
 def container(name, labels):
@@ -65,7 +71,12 @@ def test_a_container_needs_nomads_name_and_label():
         is container(f"/w-{decoy}", label)
         is None
     )
-    assert docker.container_of_shim(["-namespace", "moby", "-id", CONTAINER, "-address", "x"]) == CONTAINER
+
+
+@given(st.lists(st.sampled_from(["-id", "-n", "word"])))
+def test_an_option_is_the_word_after_its_name(words):
+    assert option(["-c", CONTAINER, *words], "-c") == CONTAINER
+    assert option([*words, "-c"], "-c") == option(words, "-c") == ""
 
 
 def test_consuls_record_of_a_check():
@@ -79,7 +90,7 @@ def test_consuls_record_of_a_check():
 json_values = st.recursive(
     st.none() | st.integers() | st.text(),
     lambda inner: st.dictionaries(
-        st.sampled_from(["LogFile", "Compute", "Name", "Config", "Check", "tc"]), inner
+        st.sampled_from(["LogFile", "Compute", "Name", "Config", "Check", "tc", "mounts"]), inner
     ),
 )
 
@@ -89,9 +100,10 @@ def test_anything_else_names_nothing(content):
     text = content.decode(errors="replace")
     assert paths.parse_executor_argument(text) is paths.parse_log(text) is None
     assert docker.parse_container(content) is consul_checks.parse_registration(content) is None
+    assert not podman.mounts_directory_of(Task(ALLOC, "web"), content)
 
 
-@given(st.binary(min_size=40))
-def test_any_birth_decodes_to_text_that_can_be_served(record):
-    birth = decode_birth(record)
-    assert b"\0" not in "".join([birth.command, *birth.words]).encode()
+@given(st.binary(min_size=32 + 288))
+def test_any_announcement_decodes_to_text_that_can_be_served(record):
+    news = decode_announcement(record)
+    assert b"\0" not in "".join([news.command, *news.arguments(), *news.cgroup()[2:]]).encode()

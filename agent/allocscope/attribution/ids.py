@@ -5,6 +5,9 @@ from typing import get_args
 from allocscope.model.owner import Role
 
 ROLES: tuple[Role, ...] = get_args(Role)
+LOGGERS: tuple[Role, ...] = ("logmon", "docker_logger")
+# What a process has while it counts under its command name.
+HOST = 0
 ROLE_BITS = 3
 ROLE_MASK = (1 << ROLE_BITS) - 1
 KERNEL_THREADS = 1 << ROLE_BITS
@@ -22,3 +25,7 @@ def make_id(serial: int, role: Role) -> int:
 
 def task_of(executor_id: int) -> int:
     return make_id(executor_id >> ROLE_BITS, "task")
+
+
+def executor_of(task_id: int) -> int:
+    return make_id(task_id >> ROLE_BITS, "executor")

@@ -1,10 +1,11 @@
 """Finds out whom each logmon and docker_logger serves. Nothing but the files that it opens tells that."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from allocscope.attribution import ids
+from allocscope.attribution.registry import Registry
+from allocscope.attribution.unnamed import Unnamed
 from allocscope.model.owner import Owner, Role
 from allocscope.nomad import paths
 from allocscope.nomad.processes import ProcFs
@@ -27,26 +28,18 @@ class _Waiting:
 
 
 class Loggers:
-    """Calls `found` with each logger's id, owner and PID, or `missed` with its id."""
-
-    def __init__(
-        self,
-        procfs: ProcFs,
-        clock: Callable[[], float],
-        found: Callable[[int, Owner, int], object],
-        missed: Callable[[int], None],
-    ) -> None:
+    def __init__(self, procfs: ProcFs, registry: Registry, unnamed: Unnamed) -> None:
         self._procfs = procfs
-        self._clock = clock
-        self._found = found
-        self._missed = missed
+        self._registry = registry
+        self._clock = registry.ledger.clock
+        self._unnamed = unnamed
         self._waiting: dict[int, _Waiting] = {}
         # When each task's container started, until its docker_logger is found.
         self._unlogged: dict[Owner, float] = {}
 
-    def watch(self, owner_id: int, pid: int) -> None:
-        now = self._clock()
-        self._waiting[owner_id] = _Waiting(pid, now, now + _SHORTEST_PAUSE)
+    def watch(self, owner_id: int, pid: int, start: float) -> None:
+        self._registry.expect(owner_id, pid)
+        self._waiting[owner_id] = _Waiting(pid, start, start + _SHORTEST_PAUSE)
 
     def task_started(self, task: Owner, *, with_docker_logger: bool = False) -> None:
         """Its logmon has its logs open by now, however brief the task is."""
@@ -72,16 +65,17 @@ class Loggers:
             age = now - waiting.since
             waiting.due = now + min(max(_SHORTEST_PAUSE, age * _PAUSE_PER_AGE), _LONGEST_PAUSE)
             if age >= _PATIENCE_SECONDS:
-                self._missed(owner_id)
+                self._unnamed.note(waiting.pid, role, "no_log")
             return None
         del self._waiting[owner_id]
         if not owner and role == "docker_logger":
             owner = self._only_unlogged(waiting.since)
         if owner:
             self._unlogged.pop(owner, None)
-            self._found(owner_id, owner, waiting.pid)
+            self._unnamed.clear(waiting.pid)
+            self._registry.name(owner_id, owner, waiting.pid)
         else:
-            self._missed(owner_id)
+            self._unnamed.note(waiting.pid, role, "no_log")
         return owner
 
     def _only_unlogged(self, before: float) -> Owner | None:

@@ -11,7 +11,7 @@ RETIREMENT_SECONDS = 30
 
 
 class Identity:
-    __slots__ = ("account", "born", "last_active", "owner", "pid", "release", "superseded")
+    __slots__ = ("account", "born", "last_active", "owner", "pid", "release", "retirement", "superseded")
 
     def __init__(self, now: float) -> None:
         self.born = self.last_active = now
@@ -21,6 +21,8 @@ class Identity:
         self.pid = 0
         # Takes the id out of the kernel table that hands it out.
         self.release: Callable[[], None] | None = None
+        # For how many seconds it is kept while unused.
+        self.retirement = RETIREMENT_SECONDS
         # When a later start of the same task or helper took this one's place.
         self.superseded: float | None = None
 
@@ -47,15 +49,15 @@ class Registry:
         identity.pid = pid or identity.pid
         return identity
 
-    def name(self, owner_id: int, owner: Owner, pid: int = 0) -> Identity:
-        """An id is named once; later claims change nothing."""
+    def name(self, owner_id: int, owner: Owner, pid: int = 0, *, supersede: bool = True) -> Identity:
+        """An id is named once; later names change nothing. It takes the place of its owner's earlier id."""
         identity = self.expect(owner_id, pid)
         if identity.owner is None:
             identity.account = self.ledger.account(owner)
             identity.account.holders += 1
             self.namings += owner.role != "host"
             identity.owner = identity.account.owner
-            if owner.task and owner.role != "runtime":
+            if supersede and owner.task and owner.role != "runtime":
                 if earlier := self._latest.get(owner):
                     earlier.superseded = self.ledger.clock()
                 self._latest[identity.owner] = identity
@@ -64,6 +66,10 @@ class Registry:
     def owner(self, owner_id: int) -> Owner | None:
         identity = self.identities.get(owner_id)
         return identity.owner if identity else None
+
+    def knows(self, owner: Owner) -> bool:
+        """Whether this task or helper has an id."""
+        return owner in self._latest
 
     def resolve(self, owner_id: int) -> Identity:
         """Its account is None while counts should wait, and the role's own once they have waited enough."""
@@ -85,7 +91,7 @@ class Registry:
                 identity.last_active = now
         retired = set()
         for owner_id, identity in self.identities.items():
-            if now - identity.last_active < RETIREMENT_SECONDS:
+            if now - identity.last_active < identity.retirement:
                 continue
             if identity.release:
                 # A probe may have looked the id up a moment ago, so its rows stay until the next round.

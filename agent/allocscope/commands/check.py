@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from allocscope import settings as run_settings
 from allocscope.commands import layout
-from allocscope.commands.checks import agent, consul, kernel, nomad, service
+from allocscope.commands.checks import agent, consul, kernel, nomad, owners, service
 from allocscope.commands.checks.result import Result
 
 _STYLES = {"ok": layout.GREEN, "warning": layout.YELLOW, "failed": layout.RED, "skipped": layout.DIM}
@@ -34,6 +34,7 @@ def main(args: argparse.Namespace) -> int:
     trial = kernel.try_probes(settings)
     results += trial.results
     results += nomad.check(settings, trial)
+    results += owners.check(trial)
     results += consul.check(settings, trial)
     results += [agent.check_address(settings), agent.check_symbols()]
 

@@ -13,12 +13,7 @@ _LOG = re.compile(
     r"(?: \(deleted\))?",
     re.DOTALL,
 )
-# Only root can make these; a user's own cgroups lie below user.slice.
-_TASK_CGROUP = re.compile(
-    rf"/nomad\.slice(?:/share\.slice|/reserve\.slice)?/({ALLOC_ID})\.([^/]+)\.scope|/nomad/({ALLOC_ID})\.([^/]+)"
-)
 _PRIVATE_CGROUP = re.compile(rf"(?:/[^/]+)*?/(?:nomad/{ALLOC_ID}[^/]*|{ALLOC_ID}\.[^/]+\.scope)")
-_CONTAINER_CGROUP = re.compile(r"/(?:docker-)?([0-9a-f]{64})(?:\.scope)?(?:/|$)")
 
 
 class TaskPath(NamedTuple):
@@ -62,17 +57,6 @@ def parse_log(path: str) -> TaskPath | None:
     return TaskPath(match[1], match[2], match[3] or match[4]) if match else None
 
 
-def task_of_cgroups(cgroups: Sequence[str]) -> tuple[str, str] | None:
-    """The allocation and the task, where a cgroup's name holds them."""
-    for match in filter(None, map(_TASK_CGROUP.match, cgroups)):
-        return match[1] or match[3], match[2] or match[4]
-    return None
-
-
 def private_cgroup(cgroups: Sequence[str]) -> str | None:
     """A cgroup that Nomad may have made for one task. Before 1.7 its name can be a random UUID."""
     return next((match[0] for match in map(_PRIVATE_CGROUP.match, cgroups) if match), None)
-
-
-def container_of_cgroups(cgroups: Sequence[str]) -> str | None:
-    return next((match[1] for match in map(_CONTAINER_CGROUP.search, cgroups) if match), None)

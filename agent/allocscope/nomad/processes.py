@@ -12,7 +12,7 @@ def read_regular_file(path: str, limit: int) -> bytes:
             return b""
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             return file.read(limit)
-    except OSError:
+    except (OSError, ValueError):
         return b""
 
 
@@ -43,9 +43,17 @@ class ProcFs:
     def cgroups(self, pid: int) -> list[str]:
         return [line.split(":", 2)[-1] for line in self._read(pid, "cgroup").splitlines()]
 
+    def _status_fields(self, pid: int) -> list[str]:
+        """/proc/PID/stat, from its third field on."""
+        return self._read(pid, "stat").rpartition(")")[2].split()
+
     def group_and_session(self, pid: int) -> tuple[int, int]:
-        fields = self._read(pid, "stat").rpartition(")")[2].split()
+        fields = self._status_fields(pid)
         return (int(fields[2]), int(fields[3])) if fields else (0, 0)
+
+    def has_reaped_children(self, pid: int) -> bool:
+        """By their page faults, of which every program has some."""
+        return self._status_fields(pid)[8:9] != ["0"]
 
     def open_files(self, pid: int) -> Iterator[str]:
         try:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from allocscope.attribution import ids
-from allocscope.attribution.claims import LOGGERS
+from allocscope.attribution.ids import LOGGERS
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.registry import Identity, Registry
 from allocscope.attribution.rows import Rows, Sink
