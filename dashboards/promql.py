@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from allocscope.findings import thresholds
 from allocscope.model import metrics
 from allocscope.model.metrics import PREFIX, Metric
+from allocscope.model.owner import OVERHEAD_ROLES
 
 # One scraped allocscope. Joins name these two labels, so that further target labels do no harm.
 TARGET = "job, instance"
@@ -23,7 +23,7 @@ def one_of(label: str, values: Sequence[str]) -> str:
 TASK = 'role="task"'
 EXECUTOR = 'role="executor"'
 AGENT = 'role="agent"'
-OVERHEAD = one_of("role", thresholds.OVERHEAD_ROLES)
+OVERHEAD = one_of("role", OVERHEAD_ROLES)
 STATEDB = 'file="state.db"'
 TERMINAL = 'allocs="terminal"'
 

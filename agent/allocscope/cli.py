@@ -14,7 +14,7 @@ COMMANDS = {
     "run": ("allocscope.commands.run", "measure this host and serve /metrics"),
     "check": ("allocscope.commands.check", "show what this host allows and lacks"),
     "top": ("allocscope.commands.top", "show a live table of who causes which load"),
-    "diagnose": ("allocscope.commands.diagnose", "watch for a while, then print findings and remedies"),
+    "diagnose": ("allocscope.commands.diagnose", "say what is wrong, who does it, and what helps"),
     "explain": ("allocscope.commands.explain", "show which code in a process or allocation causes the load"),
     "report": ("allocscope.commands.report", "compare CPU used with CPU reserved, across environments"),
 }

@@ -24,6 +24,8 @@ class Settings(NamedTuple):
     log_level: str = "info"
     history_directory: Path = Path("/var/lib/allocscope")
     history_bytes: int = 256 * 10**6
+    finding_limits: tuple[str, ...] = ()
+    finding_silences: tuple[str, ...] = ()
     collectors: frozenset[str] = frozenset(PROBES)
 
 
@@ -93,6 +95,8 @@ _FLAGS = (
         "where history goes (default /var/lib/allocscope)",
     ),
     _Flag("history.size", "history_bytes", "SIZE", _size, "its cap (default 256MB); 0 writes nothing"),
+    _Flag("finding.limit", "finding_limits", "KIND.LIMIT=NUMBER", str, "change a limit of the runbook", True),
+    _Flag("finding.silence", "finding_silences", "KIND[:JOB]", str, "silence a kind of finding", True),
     _Flag(
         "hooks",
         "hooks",

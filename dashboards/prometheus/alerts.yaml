@@ -2,276 +2,294 @@
 groups:
 - name: allocscope-findings
   rules:
-  - alert: AllocscopeConsulPolling
-    expr: sum without (role, method, route, code) (rate(allocscope_node_consul_requests_total{method="GET"}[5m])) >= 20
-    for: 10m
+  - alert: AllocscopeAgentMemory
+    expr: max_over_time(allocscope_finding{kind="agent-memory"}[5m]) or max_over_time(allocscope_finding{exported_kind="agent-memory"}[5m])
+    for: 1h
     labels:
-      severity: warning
-      kind: consul-polling
-      cause: reads
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: agent-memory
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
     annotations:
-      summary: Consul answers {{ printf "%.1f" $value }} reads a second for callers on {{ $labels.instance }}.
-      description: Find the callers and the routes on the node's dashboard.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (rate(allocscope_job_consul_requests_total{job=%q, instance=%q, method="GET"}[5m])) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
-      runbook_url: docs/runbook.md#consul-polling
-      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeConsulPolling
-    expr: sum without (role, route) (rate(allocscope_node_consul_response_bytes_total[5m])) >= 500000
-    for: 10m
-    labels:
-      severity: warning
-      kind: consul-polling
-      cause: bytes
-    annotations:
-      summary: Consul sends {{ humanize1024 $value }}B a second for callers on {{ $labels.instance }}.
-      description: Find the callers and the routes on the node's dashboard.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (rate(allocscope_job_consul_response_bytes_total{job=%q, instance=%q}[5m])) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
-      runbook_url: docs/runbook.md#consul-polling
-      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeConsulPolling
-    expr: sum without (role, method, route, code) (rate(allocscope_node_consul_requests_total{route=~"/v1/agent/services|/v1/agent/checks", role!~"agent|consul"}[5m])) >= 1
-    for: 10m
-    labels:
-      severity: warning
-      kind: consul-polling
-      cause: list-reads
-    annotations:
-      summary: Consul lists its services or checks {{ printf "%.1f" $value }} times a second for callers on {{ $labels.instance }}.
-      description: Find the callers and the routes on the node's dashboard.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (rate(allocscope_job_consul_requests_total{job=%q, instance=%q, route=~"/v1/agent/services|/v1/agent/checks", role!~"agent|consul"}[5m])) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
-      runbook_url: docs/runbook.md#consul-polling
-      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeConsulPolling
-    expr: sum without (role, route) (rate(allocscope_node_consul_response_bytes_total{route=~"/v1/agent/services|/v1/agent/checks", role!~"agent|consul"}[5m])) >= 10000
-    for: 10m
-    labels:
-      severity: warning
-      kind: consul-polling
-      cause: list-bytes
-    annotations:
-      summary: Consul sends {{ humanize1024 $value }}B of service and check lists a second for callers on {{ $labels.instance }}.
-      description: Find the callers and the routes on the node's dashboard.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (rate(allocscope_job_consul_response_bytes_total{job=%q, instance=%q, route=~"/v1/agent/services|/v1/agent/checks", role!~"agent|consul"}[5m])) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
-      runbook_url: docs/runbook.md#consul-polling
+      summary: 'The Nomad agent''s memory grows on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#agent-memory
       dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
   - alert: AllocscopeConsulConnectionCap
-    expr: sum without (role) (allocscope_node_consul_connections) >= 0.8 * 200
+    expr: max_over_time(allocscope_finding{kind="consul-connection-cap", cause=~"open"}[5m]) or max_over_time(allocscope_finding{kind="consul-connection-cap", exported_cause=~"open"}[5m]) or max_over_time(allocscope_finding{exported_kind="consul-connection-cap", cause=~"open"}[5m]) or max_over_time(allocscope_finding{exported_kind="consul-connection-cap", exported_cause=~"open"}[5m])
     for: 10m
     labels:
-      severity: warning
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
       kind: consul-connection-cap
       cause: open
     annotations:
-      summary: '{{ printf "%.0f" $value }} connections to Consul are open on {{ $labels.instance }}; its default cap is 200 for each source address.'
-      description: Run `allocscope diagnose` there to count them by address.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (allocscope_job_consul_connections{job=%q, instance=%q}) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
+      summary: 'Consul''s connections are running out on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
       runbook_url: docs/runbook.md#consul-connection-cap
       dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
   - alert: AllocscopeConsulConnectionCap
-    expr: |-
-      sum without (role, method, route, code) ((
-        (round(increase(allocscope_node_consul_requests_total{code="429"}[10m])) and resets(allocscope_node_consul_requests_total{code="429"}[10m]) > 0)
-        or (allocscope_node_consul_requests_total{code="429"} and on (job, instance) process_start_time_seconds > time() - 600)
-        or (max_over_time(allocscope_node_consul_requests_total{code="429"}[10m]) unless allocscope_node_consul_requests_total{code="429"} offset 10m and on (job, instance) allocscope_build_info offset 10m)
-        or (allocscope_node_consul_requests_total{code="429"} and count_over_time(allocscope_node_consul_requests_total{code="429"}[10m]) < on (job, instance) group_left () max by (job, instance) (count_over_time(allocscope_build_info[10m])) unless allocscope_node_consul_requests_total{code="429"} offset 10m)
-        or (max_over_time(allocscope_node_consul_requests_total{code="429"}[10m]) - (allocscope_node_consul_requests_total{code="429"} offset 10m or min_over_time(allocscope_node_consul_requests_total{code="429"}[10m])))
-      ) > 0) >= 1
+    expr: max_over_time(allocscope_finding{kind="consul-connection-cap", cause=~"refused"}[5m]) or max_over_time(allocscope_finding{kind="consul-connection-cap", exported_cause=~"refused"}[5m]) or max_over_time(allocscope_finding{exported_kind="consul-connection-cap", cause=~"refused"}[5m]) or max_over_time(allocscope_finding{exported_kind="consul-connection-cap", exported_cause=~"refused"}[5m])
     for: 0m
     labels:
-      severity: critical
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
       kind: consul-connection-cap
       cause: refused
     annotations:
-      summary: Consul refused {{ printf "%.0f" $value }} request(s) from {{ $labels.instance }} with status 429.
-      description: Raise limits.http_max_conns_per_client, or reduce the watches.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (allocscope_job_consul_connections{job=%q, instance=%q}) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
+      summary: 'Consul''s connections are running out on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
       runbook_url: docs/runbook.md#consul-connection-cap
       dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeProcScans
-    expr: sum without (role) (rate(allocscope_node_proc_scans_total{role="executor"}[5m])) >= 0.5
+  - alert: AllocscopeConsulPolling
+    expr: max_over_time(allocscope_finding{kind="consul-polling"}[5m]) or max_over_time(allocscope_finding{exported_kind="consul-polling"}[5m])
     for: 10m
     labels:
-      severity: warning
-      kind: proc-scans
-      cause: executors
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: consul-polling
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
     annotations:
-      summary: Executors on {{ $labels.instance }} list all of /proc {{ printf "%.1f" $value }} times a second.
-      description: Run `allocscope explain` on a scanner's PID.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (rate(allocscope_job_proc_scans_total{job=%q, instance=%q, role="executor"}[5m])) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
-      runbook_url: docs/runbook.md#proc-scans
-      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeProcScans
-    expr: sum without (role) (rate(allocscope_node_proc_scans_total[5m])) >= 5
-    for: 10m
-    labels:
-      severity: warning
-      kind: proc-scans
-      cause: all
-    annotations:
-      summary: Processes on {{ $labels.instance }} list all of /proc {{ printf "%.1f" $value }} times a second.
-      description: Run `allocscope explain` on a scanner's PID.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (rate(allocscope_job_proc_scans_total{job=%q, instance=%q}[5m])) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
-      runbook_url: docs/runbook.md#proc-scans
-      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeStatedbSyncs
-    expr: sum without (role, file) (rate(allocscope_node_fsyncs_total{file="state.db"}[5m])) >= 2
-    for: 10m
-    labels:
-      severity: warning
-      kind: statedb-syncs
-      cause: rate
-    annotations:
-      summary: Nomad on {{ $labels.instance }} syncs state.db {{ printf "%.1f" $value }} times a second.
-      description: See which allocations are rewritten, and how many have ended.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (rate(allocscope_job_statedb_alloc_rewrites_total{job=%q, instance=%q}[5m])) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
-      runbook_url: docs/runbook.md#statedb-syncs
-      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeStatedbSyncs
-    expr: sum without (role, file) (rate(allocscope_node_fsync_seconds_total{file="state.db"}[5m])) >= 0.2
-    for: 10m
-    labels:
-      severity: warning
-      kind: statedb-syncs
-      cause: time
-    annotations:
-      summary: Nomad on {{ $labels.instance }} spends {{ humanizePercentage $value }} of its time in syncs of state.db.
-      description: See which allocations are rewritten, and how many have ended.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (rate(allocscope_job_statedb_alloc_rewrites_total{job=%q, instance=%q}[5m])) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
-      runbook_url: docs/runbook.md#statedb-syncs
+      summary: 'Consul is polled heavily on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#consul-polling
       dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
   - alert: AllocscopeCpuOverReservation
-    expr: |-
-      (rate(allocscope_job_cpu_seconds_total{role="task"}[5m]) * on (job, instance) group_left () max by (job, instance) (allocscope_node_core_hertz)) / (avg_over_time(allocscope_job_task_cpu_reserved_hertz{role="task"}[5m]) > 0) >= 1.5
-      and (rate(allocscope_job_cpu_seconds_total{role="task"}[5m]) * on (job, instance) group_left () max by (job, instance) (allocscope_node_core_hertz)) - (avg_over_time(allocscope_job_task_cpu_reserved_hertz{role="task"}[5m]) > 0) >= 200000000
+    expr: max_over_time(allocscope_finding{kind="cpu-over-reservation"}[5m]) or max_over_time(allocscope_finding{exported_kind="cpu-over-reservation"}[5m])
     for: 15m
     labels:
-      severity: warning
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
       kind: cpu-over-reservation
+      cause: use
     annotations:
-      summary: Group {{ $labels.task_group }} of job {{ $labels.namespace }}/{{ $labels.nomad_job }} uses {{ humanizePercentage $value }} of its CPU reservation on {{ $labels.instance }}.
-      description: Raise resources.cpu, or find the busy code with `allocscope explain`.
+      summary: 'A task uses more CPU than it reserves on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
       runbook_url: docs/runbook.md#cpu-over-reservation
-      dashboard: /d/allocscope-job?var-namespace={{ urlquery $labels.namespace }}&var-nomad_job={{ urlquery $labels.nomad_job }}
-  - alert: AllocscopeCpuUnderReservation
-    expr: |-
-      (rate(allocscope_job_cpu_seconds_total{role="task"}[5m]) * on (job, instance) group_left () max by (job, instance) (allocscope_node_core_hertz)) / (avg_over_time(allocscope_job_task_cpu_reserved_hertz{role="task"}[5m]) > 0) <= 0.1
-      and (avg_over_time(allocscope_job_task_cpu_reserved_hertz{role="task"}[5m]) > 0) - (rate(allocscope_job_cpu_seconds_total{role="task"}[5m]) * on (job, instance) group_left () max by (job, instance) (allocscope_node_core_hertz)) >= 1000000000
-    for: 6h
-    labels:
-      severity: info
-      kind: cpu-under-reservation
-    annotations:
-      summary: Group {{ $labels.task_group }} of job {{ $labels.namespace }}/{{ $labels.nomad_job }} uses {{ humanizePercentage $value }} of its CPU reservation on {{ $labels.instance }}.
-      description: Check its peaks with `allocscope report`, then lower resources.cpu.
-      runbook_url: docs/runbook.md#cpu-under-reservation
-      dashboard: /d/allocscope-job?var-namespace={{ urlquery $labels.namespace }}&var-nomad_job={{ urlquery $labels.nomad_job }}
-  - alert: AllocscopeTerminalEvals
-    expr: |-
-      sum without (allocs) ((
-        (round(increase(allocscope_node_update_evals_total{allocs="terminal"}[10m])) and resets(allocscope_node_update_evals_total{allocs="terminal"}[10m]) > 0)
-        or (allocscope_node_update_evals_total{allocs="terminal"} and on (job, instance) process_start_time_seconds > time() - 600)
-        or (max_over_time(allocscope_node_update_evals_total{allocs="terminal"}[10m]) unless allocscope_node_update_evals_total{allocs="terminal"} offset 10m and on (job, instance) allocscope_build_info offset 10m)
-        or (allocscope_node_update_evals_total{allocs="terminal"} and count_over_time(allocscope_node_update_evals_total{allocs="terminal"}[10m]) < on (job, instance) group_left () max by (job, instance) (count_over_time(allocscope_build_info[10m])) unless allocscope_node_update_evals_total{allocs="terminal"} offset 10m)
-        or (max_over_time(allocscope_node_update_evals_total{allocs="terminal"}[10m]) - (allocscope_node_update_evals_total{allocs="terminal"} offset 10m or min_over_time(allocscope_node_update_evals_total{allocs="terminal"}[10m])))
-      ) > 0) >= 1
-    for: 0m
-    labels:
-      severity: warning
-      kind: terminal-evals
-    annotations:
-      summary: Updates of {{ $labels.instance }} caused {{ printf "%.0f" $value }} evaluation(s) of job {{ $labels.namespace }}/{{ $labels.nomad_job }}, whose allocations there had ended.
-      description: Upgrade servers that are older than Nomad 1.11.3, or purge finished jobs.
-      runbook_url: docs/runbook.md#terminal-evals
-      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeOrphans
-    expr: |-
-      (allocscope_job_orphan_processes >= 1)
-      or ignoring (namespace, nomad_job, task_group)
-      (allocscope_node_orphan_processes >= 1)
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeCpuStarved
+    expr: max_over_time(allocscope_finding{kind="cpu-starved"}[5m]) or max_over_time(allocscope_finding{exported_kind="cpu-starved"}[5m])
     for: 10m
     labels:
-      severity: warning
-      kind: orphans
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: cpu-starved
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
     annotations:
-      summary: '{{ printf "%.0f" $value }} process(es) of {{ if $labels.nomad_job }}job {{ $labels.namespace }}/{{ $labels.nomad_job }}{{ else }}role {{ $labels.role }}{{ end }} on {{ $labels.instance }} outlived their task.'
-      description: Run `allocscope diagnose` there to see whose they are.
-      runbook_url: docs/runbook.md#orphans
-      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeRestartLoop
-    expr: |-
-      sum without (role) ((
-        (round(increase(allocscope_job_task_loop_starts_total[10m])) and resets(allocscope_job_task_loop_starts_total[10m]) > 0)
-        or (allocscope_job_task_loop_starts_total and on (job, instance) process_start_time_seconds > time() - 600)
-        or (max_over_time(allocscope_job_task_loop_starts_total[10m]) unless allocscope_job_task_loop_starts_total offset 10m and on (job, instance) allocscope_build_info offset 10m)
-        or (allocscope_job_task_loop_starts_total and count_over_time(allocscope_job_task_loop_starts_total[10m]) < on (job, instance) group_left () max by (job, instance) (count_over_time(allocscope_build_info[10m])) unless allocscope_job_task_loop_starts_total offset 10m)
-        or (max_over_time(allocscope_job_task_loop_starts_total[10m]) - (allocscope_job_task_loop_starts_total offset 10m or min_over_time(allocscope_job_task_loop_starts_total[10m])))
-      ) > 0)
-    for: 0m
+      summary: 'A task waits for a CPU on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#cpu-starved
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeCpuThrottled
+    expr: max_over_time(allocscope_finding{kind="cpu-throttled"}[5m]) or max_over_time(allocscope_finding{exported_kind="cpu-throttled"}[5m])
+    for: 10m
     labels:
-      severity: warning
-      kind: restart-loop
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: cpu-throttled
+      cause: quota
     annotations:
-      summary: A task in group {{ $labels.task_group }} of job {{ $labels.namespace }}/{{ $labels.nomad_job }} keeps restarting on {{ $labels.instance }}.
-      description: Read the task's events with `nomad alloc status`.
-      runbook_url: docs/runbook.md#restart-loop
-      dashboard: /d/allocscope-job?var-namespace={{ urlquery $labels.namespace }}&var-nomad_job={{ urlquery $labels.nomad_job }}
+      summary: 'A task is held back by its CPU quota on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#cpu-throttled
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeCpuUnderReservation
+    expr: max_over_time(allocscope_finding{kind="cpu-under-reservation"}[5m]) or max_over_time(allocscope_finding{exported_kind="cpu-under-reservation"}[5m])
+    for: 6h
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: cpu-under-reservation
+      cause: idle
+    annotations:
+      summary: 'A task reserves CPU that it does not use on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#cpu-under-reservation
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeDiskFilling
+    expr: max_over_time(allocscope_finding{kind="disk-filling"}[5m]) or max_over_time(allocscope_finding{exported_kind="disk-filling"}[5m])
+    for: 10m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: disk-filling
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
+    annotations:
+      summary: 'The disk is filling up on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#disk-filling
+      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
+  - alert: AllocscopeDiskIo
+    expr: max_over_time(allocscope_finding{kind="disk-io"}[5m]) or max_over_time(allocscope_finding{exported_kind="disk-io"}[5m])
+    for: 10m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: disk-io
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
+    annotations:
+      summary: 'The disk is saturated on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#disk-io
+      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
+  - alert: AllocscopeHostSaturated
+    expr: max_over_time(allocscope_finding{kind="host-saturated"}[5m]) or max_over_time(allocscope_finding{exported_kind="host-saturated"}[5m])
+    for: 10m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: host-saturated
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
+    annotations:
+      summary: 'The host is full on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#host-saturated
+      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
+  - alert: AllocscopeLogFlood
+    expr: max_over_time(allocscope_finding{kind="log-flood"}[5m]) or max_over_time(allocscope_finding{exported_kind="log-flood"}[5m])
+    for: 10m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: log-flood
+      cause: output
+    annotations:
+      summary: 'A task floods its logs on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#log-flood
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeMemoryNearLimit
+    expr: max_over_time(allocscope_finding{kind="memory-near-limit"}[5m]) or max_over_time(allocscope_finding{exported_kind="memory-near-limit"}[5m])
+    for: 10m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: memory-near-limit
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
+    annotations:
+      summary: 'A task is close to its memory limit on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#memory-near-limit
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeMemoryThrashing
+    expr: max_over_time(allocscope_finding{kind="memory-thrashing"}[5m]) or max_over_time(allocscope_finding{exported_kind="memory-thrashing"}[5m])
+    for: 10m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: memory-thrashing
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
+    annotations:
+      summary: 'A task thrashes for memory on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#memory-thrashing
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeNomadOverhead
+    expr: max_over_time(allocscope_finding{kind="nomad-overhead"}[5m]) or max_over_time(allocscope_finding{exported_kind="nomad-overhead"}[5m])
+    for: 30m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: nomad-overhead
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
+    annotations:
+      summary: 'Nomad''s own processes cost much on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#nomad-overhead
+      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
   - alert: AllocscopeOom
-    expr: |-
-      (((
-        (round(increase(allocscope_job_oom_kills_total[10m])) and resets(allocscope_job_oom_kills_total[10m]) > 0)
-        or (allocscope_job_oom_kills_total and on (job, instance) process_start_time_seconds > time() - 600)
-        or (max_over_time(allocscope_job_oom_kills_total[10m]) unless allocscope_job_oom_kills_total offset 10m and on (job, instance) allocscope_build_info offset 10m)
-        or (allocscope_job_oom_kills_total and count_over_time(allocscope_job_oom_kills_total[10m]) < on (job, instance) group_left () max by (job, instance) (count_over_time(allocscope_build_info[10m])) unless allocscope_job_oom_kills_total offset 10m)
-        or (max_over_time(allocscope_job_oom_kills_total[10m]) - (allocscope_job_oom_kills_total offset 10m or min_over_time(allocscope_job_oom_kills_total[10m])))
-      ) > 0) >= 1)
-      or ignoring (namespace, nomad_job, task_group)
-      (((
-        (round(increase(allocscope_node_oom_kills_total[10m])) and resets(allocscope_node_oom_kills_total[10m]) > 0)
-        or (allocscope_node_oom_kills_total and on (job, instance) process_start_time_seconds > time() - 600)
-        or (max_over_time(allocscope_node_oom_kills_total[10m]) unless allocscope_node_oom_kills_total offset 10m and on (job, instance) allocscope_build_info offset 10m)
-        or (allocscope_node_oom_kills_total and count_over_time(allocscope_node_oom_kills_total[10m]) < on (job, instance) group_left () max by (job, instance) (count_over_time(allocscope_build_info[10m])) unless allocscope_node_oom_kills_total offset 10m)
-        or (max_over_time(allocscope_node_oom_kills_total[10m]) - (allocscope_node_oom_kills_total offset 10m or min_over_time(allocscope_node_oom_kills_total[10m])))
-      ) > 0) >= 1)
+    expr: max_over_time(allocscope_finding{kind="oom"}[5m]) or max_over_time(allocscope_finding{exported_kind="oom"}[5m])
     for: 0m
     labels:
-      severity: warning
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
       kind: oom
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
     annotations:
-      summary: The OOM killer ended {{ printf "%.0f" $value }} process(es) of {{ if $labels.nomad_job }}job {{ $labels.namespace }}/{{ $labels.nomad_job }}{{ else }}role {{ $labels.role }}{{ end }} on {{ $labels.instance }}.
-      description: Compare its memory with its limit, and the host's with what is reserved.
+      summary: 'A process was killed for lack of memory on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
       runbook_url: docs/runbook.md#oom
-      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeNomadOverhead
-    expr: |-
-      sum without (role) (rate(allocscope_node_cpu_seconds_total{role=~"agent|executor|logmon|docker_logger|runtime"}[5m])) >= 0.5
-      unless sum without (role) (rate(allocscope_node_cpu_seconds_total{role=~"agent|executor|logmon|docker_logger|runtime"}[5m])) < 0.5 * sum without (role) (rate(allocscope_node_cpu_seconds_total{role="task"}[5m]))
-    for: 30m
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeOrphans
+    expr: max_over_time(allocscope_finding{kind="orphans"}[5m]) or max_over_time(allocscope_finding{exported_kind="orphans"}[5m])
+    for: 10m
     labels:
-      severity: warning
-      kind: nomad-overhead
-      cause: cpu
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: orphans
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
     annotations:
-      summary: Nomad's own processes on {{ $labels.instance }} use {{ printf "%.1f" $value }} cores, at least 50% of what the tasks use.
-      description: See which role it is on the node's dashboard.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (rate(allocscope_job_cpu_seconds_total{job=%q, instance=%q, role=~"agent|executor|logmon|docker_logger|runtime"}[5m])) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
-      runbook_url: docs/runbook.md#nomad-overhead
-      dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeNomadOverhead
-    expr: |-
-      sum without (role) (allocscope_node_memory_anon_bytes{role=~"agent|executor|logmon|docker_logger|runtime"}) >= 2147483648
-      unless sum without (role) (allocscope_node_memory_anon_bytes{role=~"agent|executor|logmon|docker_logger|runtime"}) < 0.5 * sum without (role) (allocscope_node_memory_anon_bytes{role="task"})
-    for: 30m
+      summary: 'Processes outlive their task on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#orphans
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeProcScans
+    expr: max_over_time(allocscope_finding{kind="proc-scans"}[5m]) or max_over_time(allocscope_finding{exported_kind="proc-scans"}[5m])
+    for: 10m
     labels:
-      severity: warning
-      kind: nomad-overhead
-      cause: memory
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: proc-scans
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
     annotations:
-      summary: Nomad's own processes on {{ $labels.instance }} use {{ humanize1024 $value }}B of memory, at least 50% of what the tasks use.
-      description: See which role it is on the node's dashboard.{{ with printf `sort_desc(topk(3, sum by (namespace, nomad_job) (allocscope_job_memory_anon_bytes{job=%q, instance=%q, role=~"agent|executor|logmon|docker_logger|runtime"}) > 0))` $labels.job $labels.instance | query }} Busiest jobs:{{ range $i, $job := . }}{{ if $i }},{{ end }} {{ $job.Labels.namespace }}/{{ $job.Labels.nomad_job }}{{ end }}.{{ end }}
-      runbook_url: docs/runbook.md#nomad-overhead
+      summary: '/proc is scanned again and again on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#proc-scans
       dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
-  - alert: AllocscopeAgentMemory
-    expr: |-
-      min_over_time(allocscope_node_memory_anon_bytes{role="agent"}[30m]) - (min_over_time(allocscope_node_memory_anon_bytes{role="agent"}[30m] offset 360m) > 0) >= 268435456
-      and min_over_time(allocscope_node_memory_anon_bytes{role="agent"}[30m]) >= 1.5 * min_over_time(allocscope_node_memory_anon_bytes{role="agent"}[30m] offset 360m)
-    for: 1h
+  - alert: AllocscopeProcessLeak
+    expr: max_over_time(allocscope_finding{kind="process-leak"}[5m]) or max_over_time(allocscope_finding{exported_kind="process-leak"}[5m])
+    for: 10m
     labels:
-      severity: warning
-      kind: agent-memory
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: process-leak
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
     annotations:
-      summary: The Nomad agent on {{ $labels.instance }} has grown by {{ humanize1024 $value }}B in {{ humanizeDuration 21600 }}.
-      description: Compare its memory with the allocations that it carries.
-      runbook_url: docs/runbook.md#agent-memory
+      summary: 'Processes, threads or open files pile up on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#process-leak
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeRestartLoop
+    expr: max_over_time(allocscope_finding{kind="restart-loop"}[5m]) or max_over_time(allocscope_finding{exported_kind="restart-loop"}[5m])
+    for: 0m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: restart-loop
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
+    annotations:
+      summary: 'A task keeps restarting on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#restart-loop
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeScriptChecks
+    expr: max_over_time(allocscope_finding{kind="script-checks"}[5m]) or max_over_time(allocscope_finding{exported_kind="script-checks"}[5m])
+    for: 10m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: script-checks
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
+    annotations:
+      summary: 'Script checks are costly on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#script-checks
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeStatedbSyncs
+    expr: max_over_time(allocscope_finding{kind="statedb-syncs"}[5m]) or max_over_time(allocscope_finding{exported_kind="statedb-syncs"}[5m])
+    for: 10m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: statedb-syncs
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
+    annotations:
+      summary: 'Nomad keeps syncing state.db on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#statedb-syncs
       dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
+  - alert: AllocscopeTemplateRenders
+    expr: max_over_time(allocscope_finding{kind="template-renders"}[5m]) or max_over_time(allocscope_finding{exported_kind="template-renders"}[5m])
+    for: 10m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: template-renders
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
+    annotations:
+      summary: 'Templates are rendered again and again on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#template-renders
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeTerminalEvals
+    expr: max_over_time(allocscope_finding{kind="terminal-evals"}[5m]) or max_over_time(allocscope_finding{exported_kind="terminal-evals"}[5m])
+    for: 0m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: terminal-evals
+      cause: node-update
+    annotations:
+      summary: 'Ended jobs are evaluated again on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#terminal-evals
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
 - name: allocscope-health
   rules:
   - alert: AllocscopeProbeDown
@@ -281,7 +299,7 @@ groups:
       severity: warning
       kind: probe-down
     annotations:
-      summary: The {{ $labels.probe }} probe on {{ $labels.instance }} is down, so what it measures is unknown.
+      summary: The {{ (or $labels.exported_probe $labels.probe) }} probe on {{ $labels.instance }} is down, so what it measures is unknown.
       description: Run `allocscope check` there, and read allocscope's log.
       runbook_url: docs/runbook.md#probe-down
       dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
@@ -299,7 +317,7 @@ groups:
       severity: warning
       kind: counts-dropped
     annotations:
-      summary: allocscope on {{ $labels.instance }} dropped {{ printf "%.0f" $value }} entries of its {{ $labels.table }} table.
+      summary: allocscope on {{ $labels.instance }} dropped {{ printf "%.0f" $value }} entries of its {{ (or $labels.exported_table $labels.table) }} table.
       description: Figures by job and by allocation may be too low.
       runbook_url: docs/runbook.md#counts-dropped
       dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}

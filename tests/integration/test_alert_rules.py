@@ -2,11 +2,10 @@
 
 import json
 import subprocess
-from typing import NamedTuple
 
 import pytest
 
-from allocscope.findings import thresholds as limits
+from allocscope.findings.kinds import KINDS
 from tests.lab import grafana, programs
 
 RULES = grafana.DIRECTORY / "prometheus"
@@ -93,22 +92,6 @@ def alert(kind, instance="a:14646", **labels):
     return {**target(instance), "kind": kind, **labels}
 
 
-class Load(NamedTuple):
-    """`inputs(x)` is a load of x times what it takes to fire."""
-
-    labels: dict
-    inputs: object
-    minute: int = 20
-
-
-def counter(name, limit, **labels):
-    return lambda x: [series(name, rising(x * limit), **labels)]
-
-
-def split_between_roles(name, limit, **labels):
-    return lambda x: [series(name, rising(x * limit / 2), role=role, **labels) for role in ("task", "host")]
-
-
 def cpu(used, reserved, **labels):
     return [
         series("node_core_hertz", steady(2000 * MHZ), **labels),
@@ -117,126 +100,43 @@ def cpu(used, reserved, **labels):
     ]
 
 
-def agent_memory(values):
-    return [series("node_memory_anon_bytes", values, role="agent")]
-
-
-LIST, KEY = {"route": limits.CONSUL_LIST_ROUTES[0]}, {"route": "/v1/kv/:key"}
+LIST, KEY = {"route": "/v1/agent/services"}, {"route": "/v1/kv/:key"}
 GET = {"method": "GET", "code": "200"}
 REQUESTS, RESPONSES = "node_consul_requests_total", "node_consul_response_bytes_total"
-OPEN_CONNECTIONS = limits.CONSUL_CONNECTION_CAP * limits.CONSUL_CONNECTION_CAP_SHARE
-LOADS = [
-    Load(
-        alert("consul-polling", cause="reads"),
-        split_between_roles(REQUESTS, limits.CONSUL_READS_PER_SECOND, **GET, **KEY),
-    ),
-    Load(
-        alert("consul-polling", cause="bytes"),
-        split_between_roles(RESPONSES, limits.CONSUL_RESPONSE_BYTES_PER_SECOND, route="opaque"),
-    ),
-    Load(
-        alert("consul-polling", cause="list-reads"),
-        counter(REQUESTS, limits.CONSUL_LIST_REQUESTS_PER_SECOND, role="executor", **GET, **LIST),
-    ),
-    Load(
-        alert("consul-polling", cause="list-bytes"),
-        counter(RESPONSES, limits.CONSUL_LIST_BYTES_PER_SECOND, role="task", **LIST),
-    ),
-    Load(
-        alert("consul-connection-cap", cause="open"),
-        lambda x: [series("node_consul_connections", steady(x * OPEN_CONNECTIONS), role="agent")],
-    ),
-    Load(
-        alert("proc-scans", cause="executors"),
-        counter("node_proc_scans_total", limits.EXECUTOR_SCANS_PER_SECOND, role="executor"),
-    ),
-    Load(
-        alert("proc-scans", cause="all"),
-        split_between_roles("node_proc_scans_total", limits.PROC_SCANS_PER_SECOND),
-    ),
-    Load(
-        alert("statedb-syncs", cause="rate"),
-        counter("node_fsyncs_total", limits.STATEDB_SYNCS_PER_SECOND, role="agent", file="state.db"),
-    ),
-    Load(
-        alert("statedb-syncs", cause="time"),
-        counter("node_fsync_seconds_total", limits.STATEDB_SYNC_TIME_SHARE, role="agent", file="state.db"),
-    ),
-    Load(
-        alert("cpu-over-reservation", role="task", **WEB),
-        lambda x: cpu(x * limits.CPU_OVER_RATIO * 2000 * MHZ, 2000 * MHZ),
-        minute=25,
-    ),
-    Load(
-        alert("cpu-over-reservation", role="task", **WEB),
-        lambda x: cpu(20 * MHZ + x * limits.CPU_OVER_EXCESS_HERTZ, 20 * MHZ),
-        minute=25,
-    ),
-    Load(
-        alert("cpu-under-reservation", role="task", **WEB),
-        lambda x: cpu(limits.CPU_UNDER_RATIO * 8000 * MHZ / x, 8000 * MHZ),
-        minute=365,
-    ),
-    Load(
-        alert("cpu-under-reservation", role="task", **WEB),
-        lambda x: cpu(MHZ, x * limits.CPU_UNDER_UNUSED_HERTZ),
-        minute=365,
-    ),
-    Load(
-        alert("nomad-overhead", cause="cpu"),
-        counter("node_cpu_seconds_total", limits.OVERHEAD_CORES, role="agent"),
-        minute=40,
-    ),
-    Load(
-        alert("nomad-overhead", cause="cpu"),
-        lambda x: [
-            series("node_cpu_seconds_total", rising(x * limits.OVERHEAD_SHARE_OF_TASKS * 8), role="executor"),
-            series("node_cpu_seconds_total", rising(8), role="task"),
-            series("node_cpu_seconds_total", rising(8), role="host"),
-        ],
-        minute=40,
-    ),
-    Load(
-        alert("nomad-overhead", cause="memory"),
-        lambda x: [series("node_memory_anon_bytes", steady(x * limits.OVERHEAD_MEMORY_BYTES), role="logmon")],
-        minute=40,
-    ),
-    Load(
-        alert("agent-memory", role="agent"),
-        lambda x: agent_memory(f"1e8+0x199 {1e8 + x * limits.AGENT_MEMORY_GROWTH_BYTES}+0x300"),
-        minute=430,
-    ),
-    Load(
-        alert("agent-memory", role="agent"),
-        lambda x: agent_memory(f"1e9+0x199 {1e9 * x * limits.AGENT_MEMORY_GROWTH_RATIO}+0x300"),
-        minute=430,
-    ),
-]
+FIRST = "_x30 1+0x99"
+MINUTES_OF = {"10m": 10, "15m": 15, "30m": 30, "1h": 60, "6h": 360}
 
 
-def test_each_load_fires_above_its_threshold_and_not_below(tmp_path):
+def finding(kind, cause, values, **labels):
+    return series("finding", values, **{"kind": kind, "cause": cause, "severity": "warning", **labels})
+
+
+@pytest.mark.parametrize("long_waits", [False, True])
+def test_every_cause_of_every_kind_fires_on_time(tmp_path, long_waits):
     cases = {}
-    for number, load in enumerate(LOADS):
-        name = f"load {number}, {load.labels['kind']}"
-        cases[f"{name}, above"] = (scraped() + load.inputs(1.05), {5: [], load.minute: [load.labels]})
-        cases[f"{name}, below"] = (scraped() + load.inputs(0.95), {load.minute: []})
-    expect_each(tmp_path, cases, every="5m")
+    for kind in KINDS.values():
+        for cause in kind.causes:
+            wait = 0 if cause in kind.events else MINUTES_OF[kind.alert_after]
+            if (wait > 15) == long_waits:
+                inputs = [*scraped(), finding(kind.name, cause, "_x10 1+0x400", role="task", **WEB)]
+                firing = {9 + wait: [], 10 + wait: [alert(kind.name, cause=cause, role="task", **WEB)]}
+                cases[f"{kind.name} {cause}"] = inputs, firing
+    expect_each(tmp_path, cases, every="10m" if long_waits else "1m")
+
+
+def test_a_single_event_fires_and_a_brief_load_does_not(tmp_path):
+    killed, scans = [alert("oom", cause="limit")], [alert("proc-scans", cause="all")]
+    never = {minute: [] for minute in range(8, 30)}
+    cases = {
+        "one scrape of a kill": ([finding("oom", "limit", "_x10 1 stale")], {9: [], 10: killed, 17: []}),
+        "a load for three minutes": ([finding("proc-scans", "all", "_x10 1 1 1 stale")], never),
+        "a load every third minute": ([finding("proc-scans", "all", "1 stale _ " * 9)], {9: [], 10: scans}),
+    }
+    expect_each(tmp_path, {name: (scraped() + inputs, firing) for name, (inputs, firing) in cases.items()})
 
 
 QUIET = {
-    "the agent's own lists": [series(REQUESTS, rising(4), role="agent", **GET, **LIST)],
-    "check updates": [series(REQUESTS, rising(100), role="agent", method="PUT", code="200", **KEY)],
-    "syncs of other files": [series("node_fsyncs_total", rising(99), role="agent", file="raft.db")],
-    "a burst of syncs": [series("node_fsyncs_total", "0+0x9 5000+0x99", role="agent", file="state.db")],
-    "a job that has ended": cpu(0, 0),
-    "processes without a reservation": cpu(1000 * MHZ, 0),
-    "no figure for a core": cpu(4000 * MHZ, 100 * MHZ)[1:],
-    "many new allocations": [series("job_task_starts_total", "_x9 1+20x99", role="task", **WEB)],
-    "evaluations of live jobs": [
-        series("node_update_evals_total", "_x9 1+1x99", namespace="default", nomad_job="web", allocs=state)
-        for state in ("live", "system")
-    ],
-    "orphans that have gone": [series("job_orphan_processes", "1+0x4 0+0x99", role="task", **WEB)],
+    "a kind that is unknown": [series("finding_unknown", "1+0x99", kind="oom")],
     "a skipped probe": [series("dropped_total", "0+1x99", table="hook_runs")],
     "nothing dropped": [series("dropped_total", "_x9 0+0x99", table="series")],
     "working probes": [series("probe_up", "1+0x99", probe="fsync", hook="fentry")],
@@ -250,54 +150,36 @@ def test_normal_life_stays_quiet(tmp_path):
     expect_each(tmp_path, {name: (scraped() + inputs, never) for name, inputs in QUIET.items()})
 
 
-def test_memory_that_does_not_keep_growing_stays_quiet(tmp_path):
-    shapes = {
-        "a new agent": "5e7 6e8+0x500",
-        "an agent that was stopped": "0+0x99 6e8+0x400",
-        "the garbage collector's saw": " ".join(["4e8+4e7x9"] * 50),
-    }
-    never = {minute: [] for minute in range(360, 480, 5)}
-    cases = {name: (scraped() + agent_memory(values), never) for name, values in shapes.items()}
-    expect_each(tmp_path, cases, every="5m")
-
-
-def kills(values, **labels):
-    return [
-        series("job_oom_kills_total", values, role="task", **WEB, **labels),
-        series("node_oom_kills_total", values, role="task", **labels),
-    ]
-
-
-KILLED = [alert("oom", role="task", **WEB)]
+DROPPED = [alert("counts-dropped", table="series")]
 NEVER = {minute: [] for minute in range(20, 60)}
-AT_30 = {29: [], 30: KILLED, 38: KILLED, 42: []}
+AT_30 = {29: [], 30: DROPPED, 38: DROPPED, 42: []}
 EVENTS = {
-    "the first kill": (scraped(), "_x30 1+0x99", AT_30),
-    "a later kill": (scraped(), "1+0x29 2+0x99", AT_30),
-    "an old kill": (scraped(), "1+0x99", NEVER),
-    "an old kill that expires": (scraped(), "1+0x29 stale", NEVER),
-    "a kill after the series had expired": (scraped(), "1+0x9 stale _x19 1+0x99", AT_30),
-    "an old kill on a new target": (scraped("_x30 1+0x99"), "_x30 3+0x99", NEVER),
-    "an old kill that expires on a new target": (scraped("_x30 1+0x99"), "_x30 3 3 stale", NEVER),
-    "a first kill soon after the target is added": (scraped("_x28 1+0x99"), "_x30 1+0x99", AT_30),
-    "a later kill soon after the target is added": (scraped("_x28 1+0x99"), "_x28 3 3 4+0x99", AT_30),
-    "an old kill after Prometheus restarts": (scraped("1+0x21 _x2 1+0x99"), "1+0x21 _x2 1+0x99", NEVER),
-    "an old kill after Prometheus was long down": (
+    "the first drop": (scraped(), "_x30 1+0x99", AT_30),
+    "a later drop": (scraped(), "1+0x29 2+0x99", AT_30),
+    "an old drop": (scraped(), "1+0x99", NEVER),
+    "an old drop that expires": (scraped(), "1+0x29 stale", NEVER),
+    "a drop after the series had expired": (scraped(), "1+0x9 stale _x19 1+0x99", AT_30),
+    "an old drop on a new target": (scraped("_x30 1+0x99"), "_x30 3+0x99", NEVER),
+    "an old drop that expires on a new target": (scraped("_x30 1+0x99"), "_x30 3 3 stale", NEVER),
+    "a first drop soon after the target is added": (scraped("_x28 1+0x99"), "_x30 1+0x99", AT_30),
+    "a later drop soon after the target is added": (scraped("_x28 1+0x99"), "_x28 3 3 4+0x99", AT_30),
+    "an old drop after Prometheus restarts": (scraped("1+0x21 _x2 1+0x99"), "1+0x21 _x2 1+0x99", NEVER),
+    "an old drop after Prometheus was long down": (
         scraped("1+0x9 _x20 1+0x99"),
         "1+0x9 _x20 1+0x99",
         {minute: [] for minute in range(30, 60)},
     ),
-    "a kill while Prometheus restarts": (scraped("1+0x26 _x3 1+0x99"), "_x30 1+0x99", AT_30),
-    "an old kill after failed scrapes": (scraped("1+0x21 stale _ 1+0x99"), "1+0x21 stale _ 1+0x99", NEVER),
-    "a kill during failed scrapes": (
+    "a drop while Prometheus restarts": (scraped("1+0x26 _x3 1+0x99"), "_x30 1+0x99", AT_30),
+    "an old drop after failed scrapes": (scraped("1+0x21 stale _ 1+0x99"), "1+0x21 stale _ 1+0x99", NEVER),
+    "a drop during failed scrapes": (
         scraped("1+0x27 stale _ 1+0x99"),
         "_x30 1+0x99",
-        {30: KILLED, 36: KILLED},
+        {30: DROPPED, 36: DROPPED},
     ),
-    "a kill before a new host's first scrape": (
+    "a drop before a new host's first scrape": (
         scraped("_x30 1+0x99", started="_x30 1790+0x99"),
         "_x30 1+0x99",
-        {30: KILLED, 38: KILLED, 42: []},
+        {30: DROPPED, 38: DROPPED, 42: []},
     ),
     "the same count after allocscope restarts": (
         scraped(started=f"{LONG_AGO}+0x29 1790+0x99"),
@@ -309,7 +191,7 @@ EVENTS = {
         "5+0x29 1+0x99",
         AT_30,
     ),
-    "no kill after allocscope restarts": (
+    "no drop after allocscope restarts": (
         scraped(started=f"{LONG_AGO}+0x29 1790+0x99"),
         "5+0x29 stale",
         NEVER,
@@ -317,36 +199,15 @@ EVENTS = {
 }
 
 
-def test_only_new_events_fire(tmp_path):
-    cases = {name: (scrapes + kills(values), firing) for name, (scrapes, values, firing) in EVENTS.items()}
+def test_only_new_drops_fire(tmp_path):
+    cases = {
+        name: ([*scrapes, series("dropped_total", values, table="series")], firing)
+        for name, (scrapes, values, firing) in EVENTS.items()
+    }
     expect_each(tmp_path, cases)
 
 
-FIRST = "_x30 1+0x99"
 OTHERS = [
-    (alert("oom", role="agent"), [series("node_oom_kills_total", FIRST, role="agent")], 30),
-    (alert("oom", role="task"), kills(FIRST)[1:], 30),
-    (
-        alert("terminal-evals", namespace="default", nomad_job="web"),
-        [series("node_update_evals_total", FIRST, namespace="default", nomad_job="web", allocs="terminal")],
-        30,
-    ),
-    (alert("restart-loop", **WEB), [series("job_task_loop_starts_total", FIRST, role="task", **WEB)], 30),
-    (
-        alert("consul-connection-cap", cause="refused"),
-        [series(REQUESTS, FIRST, role="agent", method="GET", code="429", **KEY)],
-        30,
-    ),
-    (alert("counts-dropped", table="owners"), [series("dropped_total", FIRST, table="owners")], 30),
-    (
-        alert("orphans", role="task", **WEB),
-        [
-            series("job_orphan_processes", FIRST, role="task", **WEB),
-            series("node_orphan_processes", FIRST, role="task"),
-        ],
-        40,
-    ),
-    (alert("orphans", role="executor"), [series("node_orphan_processes", FIRST, role="executor")], 40),
     (
         alert("probe-down", probe="consul"),
         [series("probe_up", "1+0x29 0+0x99", probe="consul", hook="x")],
@@ -376,83 +237,39 @@ def test_losing_every_target_fires(tmp_path):
     expect(tmp_path, scraped("1+0x9 stale"), {19: [], 20: [{"kind": "allocscope-down", "cause": "absent"}]})
 
 
-def test_every_rule_has_a_case_that_fires():
-    tested = [load.labels for load in LOADS] + [labels for labels, _, _ in OTHERS]
-    covered = {(labels["kind"], labels.get("cause")) for labels in tested} | {("allocscope-down", "absent")}
-    assert {
-        (rule["labels"]["kind"], rule["labels"].get("cause")) for rule in grafana.rules("alerts")
-    } == covered
-
-
-def test_two_allocscopes_with_two_nomad_agents_each_fire_without_error(tmp_path):
-    inputs, firing = [], []
-    for instance in ("a:14646", "a:14647"):
-        inputs += scraped(instance=instance) + kills(FIRST, instance=instance)
-        inputs += cpu(4000 * MHZ, 100 * MHZ, instance=instance)
-        inputs += [series("node_info", steady(1), instance, node_id=node) for node in ("one", "two")]
-        firing += [alert(kind, instance, role="task", **WEB) for kind in ("oom", "cpu-over-reservation")]
-    inputs.append(series("build_info", "_x28 1+0x99", version="2"))
-    expect(tmp_path, inputs, {30: firing})
-
-
 NODE_PAGE = "/d/allocscope-node?var-node=a%3A14646"
-MESSAGES = {
-    "AllocscopeOom": (
-        [series("job_oom_kills_total", FIRST, role="task", **ODD_NAME)],
-        alert("oom", role="task", **ODD_NAME),
-        'The OOM killer ended 1 process(es) of job default/a&b "c" #1 on a:14646.',
-        "Compare its memory with its limit, and the host's with what is reserved.",
-        NODE_PAGE,
-    ),
-    "AllocscopeTerminalEvals": (
-        [
-            series(
-                "node_update_evals_total", "_x28 7 300+0x99", namespace="n", nomad_job="j", allocs="terminal"
-            )
-        ],
-        alert("terminal-evals", namespace="n", nomad_job="j"),
-        "Updates of a:14646 caused 300 evaluation(s) of job n/j, whose allocations there had ended.",
-        "Upgrade servers that are older than Nomad 1.11.3, or purge finished jobs.",
-        NODE_PAGE,
-    ),
-    "AllocscopeRestartLoop": (
-        [series("job_task_loop_starts_total", FIRST, role="task", **ODD_NAME)],
-        alert("restart-loop", **ODD_NAME),
-        'A task in group app of job default/a&b "c" #1 keeps restarting on a:14646.',
-        "Read the task's events with `nomad alloc status`.",
-        "/d/allocscope-job?var-namespace=default&var-nomad_job=a%26b+%22c%22+%231",
-    ),
-    "AllocscopeProcScans": (
-        [
-            series("node_proc_scans_total", rising(3), role="executor"),
-            series("job_proc_scans_total", rising(1), role="executor", **ODD_NAME),
-            series("job_proc_scans_total", rising(2), role="executor", **WEB),
-            series(
-                "job_proc_scans_total", rising(9), "b:14646", role="executor", **WEB | {"nomad_job": "far"}
-            ),
-        ],
-        alert("proc-scans", cause="executors"),
-        "Executors on a:14646 list all of /proc 3.0 times a second.",
-        'Run `allocscope explain` on a scanner\'s PID. Busiest jobs: default/web, default/a&b "c" #1.',
-        NODE_PAGE,
-    ),
+JOB_PAGE = "/d/allocscope-job?var-namespace=default&var-nomad_job=a%26b+%22c%22+%231"
+CULPRITS = {
+    "a job": ({"role": "task", **ODD_NAME}, 'job default/a&b "c" #1', JOB_PAGE),
+    "a process": ({"role": "host", "process": "mysqld"}, "process mysqld", NODE_PAGE),
+    "a role": ({"role": "agent"}, "role agent", NODE_PAGE),
+    "nobody": ({}, "no single culprit", NODE_PAGE),
 }
+CLASHES = ["role", "task", "namespace", "process", "kind", "cause", "severity"]
 
 
-@pytest.mark.parametrize("name", MESSAGES)
-def test_messages_name_the_job_and_link_to_the_runbook(tmp_path, name):
-    inputs, labels, summary, description, page = MESSAGES[name]
-    annotations = {
-        "summary": summary,
-        "description": description,
-        "runbook_url": f"docs/runbook.md#{labels['kind']}",
-        "dashboard": page,
-    }
-    expected = {"exp_labels": labels | {"severity": "warning"}, "exp_annotations": annotations}
-    check = {"alertname": name, "eval_time": "30m", "exp_alerts": [expected]}
-    run_promtool(
-        tmp_path, RULES / "alerts.yaml", {"input_series": [*scraped(), *inputs], "alert_rule_test": [check]}
-    )
+@pytest.mark.parametrize("clashes", [[], CLASHES[:4], CLASHES], ids=["alone", "owner's labels", "all labels"])
+def test_messages_name_the_culprit_whatever_labels_the_target_has(tmp_path, clashes):
+    inputs, expected = [], []
+    for number, (culprit, named, page) in enumerate(CULPRITS.values()):
+        ours = {"kind": "oom", "cause": "limit", "severity": "critical"}
+        # As Prometheus stores it: the target's label wins, and ours is renamed unless it is empty.
+        labels = {
+            f"exported_{name}" if name in clashes else name: text for name, text in (ours | culprit).items()
+        }
+        labels |= dict.fromkeys(clashes, "theirs") | {"rack": str(number)}
+        inputs.append(series("finding", FIRST, **labels))
+        annotations = {
+            "summary": f"A process was killed for lack of memory on a:14646: {named}.",
+            "description": (
+                "Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy."
+            ),
+            "runbook_url": "docs/runbook.md#oom",
+            "dashboard": page,
+        }
+        expected.append({"exp_labels": target() | labels | ours, "exp_annotations": annotations})
+    check = {"alertname": "AllocscopeOom", "eval_time": "30m", "exp_alerts": expected}
+    run_promtool(tmp_path, RULES / "alerts.yaml", {"input_series": inputs, "alert_rule_test": [check]})
 
 
 def test_recording_rules_sum_over_nodes_and_count_each_once(tmp_path):

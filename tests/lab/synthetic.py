@@ -16,7 +16,6 @@ AGENT = Owner("agent")
 AGENT_PID = 900
 CORE_MHZ = 2500
 SECOND = 10**9
-PROBES = ("consul", "fsync", "procscan", "usage", "statedb", "evals")
 
 
 class Allocation:
@@ -38,13 +37,18 @@ class Host:
         self.clock = 0.0
         self.ledger = Ledger(lambda: self.clock)
         self.started_at = 1_700_000_000
-        self.probes = dict.fromkeys(PROBES, 1)
+        self.probes = dict.fromkeys(metrics.PROBES, 1)
         self.pids = {AGENT: AGENT_PID}
         self.gauges = defaultdict(dict, {metrics.MEMORY_ANON: {AGENT: 80 << 20}})
         self._jobs = {}
         self.ledger.replace(metrics.BUILD_INFO, {("0", "3"): 1})
         self.ledger.replace(metrics.NODE_INFO, {("f00dcafe-0000", "node-1", version): 1})
         self.ledger.replace(metrics.CORE_HERTZ, {(): CORE_MHZ * 10**6})
+        self.ledger.replace(metrics.HOST_CORES, {(): 4})
+        self.ledger.replace(metrics.HOST_MEMORY, {(): 64 << 30})
+        self.ledger.replace(metrics.HOST_MEMORY_AVAILABLE, {(): 48 << 30})
+        self.ledger.replace(metrics.DISK_SIZE, {("alloc", "vda"): 200 << 30})
+        self.ledger.replace(metrics.DISK_AVAILABLE, {("alloc", "vda"): 100 << 30})
 
     def allocate(self, job, task="main", *, mhz=100, namespace="default", running=True):
         allocation = Allocation(len(self._jobs), task)
@@ -52,6 +56,7 @@ class Host:
         if running:
             self.pids |= allocation.pids
             self.gauges[metrics.CPU_RESERVED][allocation.task] = mhz * 10**6
+            self.gauges[metrics.TASK_MEASURED][allocation.task] = 1
             self.gauges[metrics.MEMORY_RESERVED][allocation.task] = 128 << 20
             for owner, mebibytes in ((allocation.task, 40), (allocation.executor, 6), (allocation.logmon, 5)):
                 self.gauges[metrics.MEMORY_ANON][owner] = mebibytes << 20

@@ -45,7 +45,7 @@ def test_diagnose_exits_0_on_a_healthy_host():
         result = run("diagnose", "--agent", url)
     assert (result.returncode, result.stderr) == (0, "")
     # It states the time that it really watched, which a busy machine makes longer.
-    watched = re.match(r"Watched node-1 \(Nomad 1\.3\.14\) for ([\d.]+) s: no findings\.", result.stdout)
+    watched = re.match(r"No harm was found\.\nnode-1 \(Nomad 1\.3\.14\), ([\d.]+) s up to ", result.stdout)
     assert watched and 1 <= float(watched[1]) <= round(time.monotonic() - began, 1), result.stdout
 
 

@@ -1,30 +1,29 @@
-"""`allocscope diagnose`: watch for a while, then print findings and remedies."""
+"""`allocscope diagnose`: say what is wrong, who does it, and what helps."""
 
 import argparse
 import math
 import time
 
-from allocscope import settings
 from allocscope.commands import layout, source
 from allocscope.commands.diagnosis import as_json, as_lines
-from allocscope.findings import thresholds
-from allocscope.findings.consul import Crowding
-from allocscope.findings.verdict import judge
+from allocscope.findings.kinds import consul_connection_cap
+from allocscope.findings.verdict import WINDOW_SECONDS, judge
 from allocscope.model.units import between
 from allocscope.model.window import Window
 
 # Often enough to catch a peak of connections, and to notice early that the agent has gone.
-SAMPLE_SECONDS = 15
+SAMPLE_SECONDS = 10
+# Enough to tell steady growth from one jump.
+LEAST_STEPS = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0 without findings, 1 with findings, 2 after an error."
+    parser.epilog = "Exit status: 1 with a warning or a critical finding, 2 after an error, else 0."
     parser.add_argument(
         "--seconds",
         type=between(float, 1, 3600),
-        default=thresholds.WINDOW_SECONDS,
         metavar="N",
-        help="how long to watch (default: %(default)s, which covers Nomad's 60 s snapshot)",
+        help="watch for this long, instead of judging the last minute that the agent has recorded",
     )
     parser.add_argument("--all", action="store_true", help="list every culprit, not only the first few")
     parser.add_argument("--json", action="store_true", help="print JSON, with every culprit")
@@ -32,37 +31,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--consul.max-connections",
         dest="consul_cap",
         type=between(int, 1, 10**7),
-        default=thresholds.CONSUL_CONNECTION_CAP,
         metavar="N",
-        help="Consul's limits.http_max_conns_per_client (default: %(default)s)",
+        help="Consul's limits.http_max_conns_per_client (default: what the agent found, else 200)",
     )
     source.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    consul_ports = settings.from_arguments(args).consul_ports
-    with source.connect(args) as agent:
-        crowding = Crowding(args.consul_cap, consul_ports if agent.local else ())
+    with source.connect(args, recorded_seconds=0 if args.seconds else WINDOW_SECONDS) as agent:
         try:
-            window = _watch(agent, args.seconds, crowding)
+            window = agent.recorded_window() or _watch(agent, args.seconds or WINDOW_SECONDS)
         finally:
             layout.progress("")
-    verdict = judge(window, crowding)
+    cap = (consul_connection_cap.KIND.name, consul_connection_cap.CAP.name)
+    verdict = judge(window, {cap: args.consul_cap} if args.consul_cap else {})
     if args.json:
         layout.print_json(as_json(window, verdict))
     else:
         layout.print_lines(as_lines(window, verdict, every_culprit=args.all))
-    return 1 if verdict.findings else 0
+    return int(verdict.harmful)
 
 
-def _watch(agent: source.Source, seconds: float, crowding: Crowding) -> Window:
+def _watch(agent: source.Source, seconds: float) -> Window:
     window = Window(agent.first)
-    crowding.observe(agent.first)
-    start, steps = agent.first.steady_time, math.ceil(seconds / SAMPLE_SECONDS)
+    start, steps = (
+        agent.first.steady_time,
+        max(math.ceil(seconds / SAMPLE_SECONDS), min(int(seconds), LEAST_STEPS)),
+    )
     for step in range(1, steps + 1):
         while (wait := start + seconds * step / steps - time.monotonic()) > 0:
             left = math.ceil(start + seconds - time.monotonic())
             layout.progress(f"Watching through {agent.name}: {left} s left")
             time.sleep(min(wait, 1))
-        crowding.observe(window.extend(agent.sample()).last)
+        window.extend(agent.sample())
     return window

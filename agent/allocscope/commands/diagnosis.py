@@ -1,19 +1,22 @@
 """A verdict as text and as JSON."""
 
-from collections import Counter
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 
 from rich.cells import cell_len
 
 from allocscope.commands import layout
 from allocscope.commands.layout import BOLD, DIM, SHORT_ID, fit, styled, wrapped
-from allocscope.findings.finding import Culprit, Finding
+from allocscope.findings.finding import Culprit, Finding, Party
 from allocscope.findings.verdict import Verdict
+from allocscope.model import metrics
 from allocscope.model.text import printable
 from allocscope.model.units import count, duration
-from allocscope.model.window import AllocationNames, Window
+from allocscope.model.window import Window
 
-FIRST_CULPRITS = 5
+FIRST_PARTIES = 5
+FIRST_PIDS = 4
 # Longer lines of prose are hard to read.
 MAX_WIDTH = 110
 _COLOURS = {"critical": layout.RED, "warning": layout.YELLOW, "info": layout.CYAN}
@@ -21,18 +24,29 @@ _COLOURS = {"critical": layout.RED, "warning": layout.YELLOW, "info": layout.CYA
 
 def as_json(window: Window, verdict: Verdict) -> dict[str, object]:
     return {
+        "headline": verdict.headline,
+        "start": _rfc3339(window.start),
+        "end": _rfc3339(window.end),
         "seconds": round(window.seconds, 3),
+        "allocscope_version": next(iter(window.now(metrics.BUILD_INFO).by("version")), None),
+        "kernel_version": next(iter(window.now(metrics.KERNEL_INFO).by("release")), None),
         "nodes": window.nodes,
+        "events": [event._asdict() | {"time": _rfc3339(event.time)} for event in verdict.events],
         "findings": [
             {
                 "kind": kind,
                 "severity": finding.severity,
+                "headline": finding.headline,
                 "summary": finding.summary,
-                "evidence": finding.evidence,
+                "evidence": list(finding.evidence),
                 "cause": " ".join(advice.cause for advice in finding.advice),
+                "cause_label": finding.cause,
                 "remedy": " ".join(advice.remedy for advice in finding.advice),
-                "culprits": [culprit._asdict() for culprit in finding.culprits],
-                "suspects": [suspect._asdict() for suspect in finding.suspects],
+                "seconds_left": None if finding.seconds_left is None else round(finding.seconds_left),
+                "part_of": finding.part_of,
+                "culprits": _owners(finding.culprits),
+                "suspects": _owners(finding.suspects),
+                "victims": _owners(finding.victims),
             }
             for kind, finding in verdict.findings.items()
         ],
@@ -42,40 +56,72 @@ def as_json(window: Window, verdict: Verdict) -> dict[str, object]:
     }
 
 
+def _owners(parties: Sequence[Party]) -> list[dict[str, object]]:
+    return [
+        member._asdict() | {"share": round(party.share, 4), "own_share": round(member.own_share, 4)}
+        for party in parties
+        for member in party.members
+    ]
+
+
+def _rfc3339(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
+
+
+def _clock(seconds: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(seconds))
+
+
 def as_lines(window: Window, verdict: Verdict, *, every_culprit: bool) -> Iterator[str]:
     width = max(60, min(layout.terminal_width(), MAX_WIDTH))
+    yield from (styled(line, BOLD) for line in wrapped(verdict.headline, width))
     result = count(len(verdict.findings), "finding") if verdict.findings else "no findings"
     if verdict.unknown:
-        result += f", {count(len(verdict.unknown), 'check')} unknown"
-    for line in wrapped(f"Watched {window.title} for {duration(window.seconds)}: {result}.", width):
-        yield styled(line, BOLD)
+        result += f", {len(verdict.unknown)} unknown"
+    end = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(window.end))
+    yield from wrapped(f"{window.title}, {duration(window.seconds)} up to {end}: {result}.", width)
+    for event in verdict.events:
+        yield from _labelled(_clock(event.time), event.text, width, DIM)
 
     for kind, finding in verdict.findings.items():
-        yield ""
-        yield f"{styled(finding.severity.upper(), _COLOURS[finding.severity])} {styled(kind, BOLD)}"
-        yield from _finding(finding, width, None if every_culprit else FIRST_CULPRITS)
+        severity = styled(finding.severity.upper(), _COLOURS[finding.severity])
+        if finding.part_of:
+            yield from _consequence(f"{severity} {styled(kind, BOLD)}", finding, width, every_culprit)
+        else:
+            yield from ("", f"{severity} {styled(kind, BOLD)}")
+            yield from _finding(finding, width, every_culprit)
 
     yield ""
     for reason in dict.fromkeys(verdict.unknown.values()):
         kinds = ", ".join(kind for kind, why in verdict.unknown.items() if why == reason)
         yield from _labelled("Unknown", f"{kinds}: {reason}.", width, layout.YELLOW)
     if verdict.healthy:
-        yield from _labelled("Healthy", ", ".join(verdict.healthy), width, layout.GREEN)
+        some = verdict.findings and not every_culprit
+        healthy = count(len(verdict.healthy), "other kind") if some else ", ".join(verdict.healthy)
+        yield from _labelled("Healthy", healthy, width, layout.GREEN)
     for note in verdict.notes:
         yield from _labelled("Note", note, width, DIM)
 
 
-def _finding(finding: Finding, width: int, limit: int | None) -> Iterator[str]:
-    yield from wrapped(finding.summary, width, "  ")
+def _finding(finding: Finding, width: int, every_culprit: bool) -> Iterator[str]:
+    yield from wrapped(f"{finding.headline} {finding.summary}", width, "  ")
     for line in finding.evidence:
         yield from wrapped(line, width, "  - ")
-    yield from _table("CULPRIT", finding.culprits, width, limit)
-    yield from _table("SUSPECT", finding.suspects, width, limit)
-    if finding.suspects:
-        yield from wrapped("Suspects only: the agent's requests do not say whom they are for.", width, "  ")
+    groups = {"CULPRIT": finding.culprits, "SUSPECT": finding.suspects, "VICTIM": finding.victims}
+    yield from _table(groups, width, every_culprit)
     for advice in finding.advice:
         yield from _labelled("  Cause", advice.cause, width, BOLD)
         yield from _labelled("  Remedy", advice.remedy, width, BOLD)
+
+
+def _consequence(title: str, finding: Finding, width: int, every_culprit: bool) -> Iterator[str]:
+    """What follows from the finding above it goes with that one's remedy, unless others take part in it."""
+    yield f"  With it: {title}"
+    blamed = [party for party in (*finding.culprits, *finding.suspects) if party.name != "agent"]
+    if every_culprit or finding.victims or blamed[0].share < 0.5:
+        yield from (f"  {line}" for line in _finding(finding, width - 2, every_culprit))
+    else:
+        yield from wrapped(finding.summary, width, "    ")
 
 
 def _labelled(label: str, text: str, width: int, style: str) -> list[str]:
@@ -83,26 +129,67 @@ def _labelled(label: str, text: str, width: int, style: str) -> list[str]:
     return [styled(label, style) + first.removeprefix(label), *rest]
 
 
-def _table(title: str, culprits: list[Culprit], width: int, limit: int | None) -> Iterator[str]:
-    if not culprits:
-        return
-    shown = culprits if limit is None or len(culprits) <= limit + 1 else culprits[:limit]
-    rows = [(title, "PID", "ALLOC", "NAME", "")]
-    for culprit in shown:
-        name = layout.owner_name(_job(culprit), culprit.task, culprit.process)
-        cells = (culprit.role, str(culprit.pid or "-"), culprit.alloc_id[:SHORT_ID] or "-", name or "-")
-        rows.append((*cells, culprit.evidence))
-    widths = [max(cell_len(printable(row[column])) for row in rows) for column in range(5)]
-    widths[3] = max(12, min(widths[3], width - 10 - sum(widths) + widths[3]))
-    header, *lines = ("  " + "  ".join(map(fit, row, widths)) for row in rows)
-    yield styled(header.rstrip(), DIM)
-    yield from lines
-    if rest := Counter(_job(culprit) or culprit.role for culprit in culprits[len(shown) :]):
-        job, members = rest.most_common(1)[0]
-        share = "all" if members == rest.total() else f"{members:,}"
-        more = f"and {rest.total():,} more{f', {share} of {job}' * (members > 1)}; --all lists them"
-        yield from (styled(line, DIM) for line in wrapped(more, width, "  "))
+def _table(groups: dict[str, Sequence[Party]], width: int, every_culprit: bool) -> Iterator[str]:
+    """A row for each job. Under it stand its PIDs, or with `every_culprit` a row for each of its owners."""
+    # A row is its cells, with a style, or a line of prose.
+    rows: list[tuple[tuple[str, ...], str] | str] = []
+    for title, parties in groups.items():
+        shown = parties if every_culprit or len(parties) <= FIRST_PARTIES + 1 else parties[:FIRST_PARTIES]
+        rows += [((title, "SHARE", "ROLE", "ALLOC", "PID", ""), DIM)] * bool(shown)
+        for party in shown:
+            rows.append((_party_cells(party), ""))
+            if len(party.members) > 1 and every_culprit:
+                rows += [(_cells(f" {member.task or '-'}", member), "") for member in party.members]
+            elif len(party.members) > 1 and (pids := _pids(party)):
+                rows.append(pids)
+        if rest := parties[len(shown) :]:
+            rows.append(
+                f"and {len(rest):,} more with {sum(each.share for each in rest):.0%}; --all lists them"
+            )
+    table = [row[0] for row in rows if not isinstance(row, str)]
+    widths = [max((cell_len(printable(cells[column])) for cells in table), default=0) for column in range(6)]
+    widths[0] = min(widths[0], max(16, width - 12 - sum(widths[1:])))
+    room = width - 12 - sum(widths[:5])
+    for row in rows:
+        if isinstance(row, str):
+            yield from (styled(line, DIM) for line in wrapped(row, width, "    "))
+            continue
+        (*cells, evidence), style = row
+        line = "  " + "  ".join(map(fit, cells, widths))
+        if style:
+            yield styled(line.rstrip(), style)
+        elif len(evidence) <= room:
+            yield f"{line}  {evidence}"
+        else:
+            yield from (line, *wrapped(evidence, width, "    "))
 
 
-def _job(culprit: Culprit) -> str:
-    return AllocationNames(culprit.namespace, culprit.nomad_job).job_name
+def _cells(name: str, member: Culprit) -> tuple[str, ...]:
+    allocation, pid = member.alloc_id[:SHORT_ID] or "-", str(member.pid or "-")
+    return name, f"{member.own_share:.0%}", member.role, allocation, pid, member.evidence
+
+
+def _party_cells(party: Party) -> tuple[str, ...]:
+    first, members = party.members[0], party.members
+    task = first.task if all(member.task == first.task for member in members) else ""
+    name = layout.owner_name(party.name, task, "")
+    _, _, role, allocation, pid, _ = _cells(name, first)
+    role += "+" * any(member.role != role for member in members)
+    if (allocations := len({member.alloc_id for member in members} - {""})) > 1:
+        allocation = f"({allocations:,})"
+    if len({member.pid for member in members}) > 1:
+        pid = "-"
+    return name, f"{party.share:.0%}", role, allocation, pid, party.evidence
+
+
+def _pids(party: Party) -> str:
+    live = {member.pid: member.alloc_id[:SHORT_ID] for member in party.members if member.pid}
+    if len(live) > 1:
+        listed = [f"{pid} ({allocation})" for pid, allocation in live.items()]
+    else:
+        listed = list(
+            dict.fromkeys(member.alloc_id[:SHORT_ID] for member in party.members if member.alloc_id)
+        )
+    more = f" and {len(listed) - FIRST_PIDS:,} more; see --all" * (len(listed) > FIRST_PIDS)
+    label = "PIDs" if len(live) > 1 else "Allocations"
+    return f"{label} {', '.join(listed[:FIRST_PIDS])}{more}" if len(listed) > 1 else ""

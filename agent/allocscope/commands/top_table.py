@@ -9,8 +9,8 @@ from rich.cells import cell_len
 
 from allocscope.commands.layout import SHORT_ID, fit
 from allocscope.commands.top_rows import MEASURES, Row
-from allocscope.findings import thresholds
 from allocscope.model import metrics
+from allocscope.model.owner import OVERHEAD_ROLES
 from allocscope.model.text import printable
 from allocscope.model.units import compact, count, duration, number, size
 from allocscope.model.window import Window
@@ -91,7 +91,7 @@ def summary(window: Window) -> list[str]:
             window.increase(metrics.CPU_SECONDS, node=True),
             window.now(metrics.MEMORY_ANON, node=True),
         )
-        groups = {"Tasks": ("task",), "Nomad": thresholds.OVERHEAD_ROLES, "Other": ("consul", "host")}
+        groups = {"Tasks": ("task",), "Nomad": OVERHEAD_ROLES, "Other": ("consul", "host")}
         lines.append(
             "   ".join(
                 f"{name} {number(round(100 * cpu.where(role=roles).total() / window.seconds, 1))}% CPU"

@@ -1,20 +1,25 @@
-"""What a rule returns, and the pieces that rules share."""
+"""What a rule returns."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
-
-from allocscope.findings import thresholds
-from allocscope.model.owner import Owner
-from allocscope.model.window import Window
 
 Severity = Literal["critical", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
-# Each entry holds from its Nomad version up to the next entry's: the version, the cause, the remedy.
-History = Sequence[tuple[tuple[int, ...], str, str]]
+# A rate this many times its limit is critical.
+CRITICAL_FACTOR = 10
+
+_ROLE_NAMES = {
+    "agent": "the Nomad agent",
+    "consul": "Consul",
+    "runtime": "the container runtime",
+    "host": "a process outside Nomad",
+}
 
 
 class Culprit(NamedTuple):
+    """One owner. Suspects and victims have the same form."""
+
     role: str
     alloc_id: str
     task: str
@@ -24,6 +29,36 @@ class Culprit(NamedTuple):
     nomad_job: str
     task_group: str
     evidence: str
+    # Its own part of the load, from 0 to 1.
+    own_share: float
+
+
+class Party(NamedTuple):
+    """The owners of one job, summed. An owner that belongs to no job is a party by itself."""
+
+    # The job, the command name or the role.
+    name: str
+    share: float
+    evidence: str
+    # Heaviest first.
+    members: Sequence[Culprit]
+
+    @property
+    def job(self) -> tuple[str, str] | None:
+        first = self.members[0]
+        return (first.namespace, first.nomad_job) if first.nomad_job else None
+
+    @property
+    def subject(self) -> str:
+        """How a sentence refers to it."""
+        first = self.members[0]
+        if first.nomad_job:
+            return f"job {self.name}"
+        if first.alloc_id:
+            return f"allocation {self.name}"
+        if first.process == "remote":
+            return "another host"
+        return f"the host's {first.process}" if first.process else _ROLE_NAMES.get(first.role, first.role)
 
 
 class Advice(NamedTuple):
@@ -34,39 +69,37 @@ class Advice(NamedTuple):
 @dataclass
 class Finding:
     severity: Severity
+    # One of its kind's causes, as alerts carry it.
+    cause: str
     # How many times over its limit the load is, which orders findings of one severity.
     excess: float
+    # What is wrong and who does it, in one short sentence.
+    headline: str
+    # The figures, in one sentence.
     summary: str
-    evidence: list[str]
     advice: Sequence[Advice]
-    culprits: list[Culprit]
-    # Allocations that may be behind the agent's load. Nothing measured points at them.
-    suspects: list[Culprit] = field(default_factory=list)
+    # Measured to cause it. Like the suspects and the victims, largest share first.
+    culprits: Sequence[Party]
+    evidence: Sequence[str] = ()
+    # They may cause it, but nothing measured proves that.
+    suspects: Sequence[Party] = ()
+    # They suffer from what others do.
+    victims: Sequence[Party] = ()
+    # For something that grows, how long it can go on at this pace.
+    seconds_left: float | None = None
+    # The kind of another finding, of which this one is a consequence.
+    part_of: str | None = None
+
+    def __post_init__(self) -> None:
+        self.headline = self.headline[:1].upper() + self.headline[1:]
 
 
 def severity_of(excess: float) -> Severity:
-    return "critical" if excess >= thresholds.CRITICAL_FACTOR else "warning"
+    return "critical" if excess >= CRITICAL_FACTOR else "warning"
 
 
-def times_over(window: Window, events: float, limit_per_second: float) -> float:
-    """A rate as a multiple of its limit, or zero if there were too few events to call it a rate."""
-    return events / window.seconds / limit_per_second if events >= thresholds.REPEATS else 0
-
-
-def culprit(window: Window, owner: Owner, evidence: str) -> Culprit:
-    return Culprit(*owner, window.pid(owner), *window.allocation(owner.alloc_id)[:3], evidence)
-
-
-def ranked(window: Window, loads: Mapping[Owner, float], describe: Callable[[Owner], str]) -> list[Culprit]:
-    """The owners of these loads, heaviest first."""
-    owners = sorted(loads, key=lambda owner: (-loads[owner], owner))
-    return [culprit(window, owner, describe(owner)) for owner in owners]
-
-
-def for_version(window: Window, history: History, otherwise: Advice) -> list[Advice]:
-    """The advice for each Nomad version on this host."""
-    advice = []
-    for version in window.nomad_versions:
-        _, cause, remedy = max(entry for entry in history if entry[0] <= version)
-        advice.append(Advice(cause.format(nomad=f"Nomad {'.'.join(map(str, version))}"), remedy))
-    return advice or [otherwise]
+def who(parties: Sequence[Party], otherwise: str = "an unnamed process") -> str:
+    """The subject of a headline, always in the singular."""
+    if not parties:
+        return otherwise
+    return parties[0].subject + (f" (and {len(parties) - 1:,} more)" if len(parties) > 1 else "")

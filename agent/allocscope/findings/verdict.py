@@ -1,76 +1,143 @@
-"""Runs every rule, and says what could not be judged."""
+"""Runs every rule on a window, and says what could not be judged."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from allocscope.findings import consul, lifecycle, resources, thresholds
-from allocscope.findings.finding import SEVERITIES, Finding
-from allocscope.findings.proc_scans import proc_scans
-from allocscope.findings.statedb import statedb_syncs
+from allocscope.findings.events import AGENT_RESTART, AGENT_STOP, Event, events_in
+from allocscope.findings.finding import SEVERITIES, Finding, who
+from allocscope.findings.kind import WINDOW_SECONDS, Inquiry, Kind, listed
+from allocscope.findings.kinds import KINDS, host_saturated
+from allocscope.findings.tuning import Tuning
 from allocscope.model import metrics
 from allocscope.model.units import count, duration
 from allocscope.model.window import AllocationNames, Window, values
 
+__all__ = ["WINDOW_SECONDS", "Verdict", "judge"]
+
+# These have a series on every host, so their absence is never a measured zero.
+_ALWAYS_SERVED = (metrics.HOST_CORES, metrics.HOST_MEMORY)
+
 
 class Verdict(NamedTuple):
-    # By kind, worst first.
+    # By kind, worst first. A finding that is part of another comes right after it.
     findings: dict[str, Finding]
     # The kinds that could not be judged, each with the reason.
     unknown: dict[str, str]
     healthy: list[str]
     notes: list[str]
+    events: list[Event]
+
+    @property
+    def harmful(self) -> bool:
+        return any(finding.severity != "info" for finding in self.findings.values())
+
+    @property
+    def headline(self) -> str:
+        """What is wrong and who does it. A restart of Nomad comes first, since it explains so much."""
+        restarts = [event.text for event in self.events if event.kind in (AGENT_RESTART, AGENT_STOP)]
+        if self.harmful:
+            answer = next(iter(self.findings.values())).headline
+        elif saturated := self.findings.get(host_saturated.KIND.name):
+            answer = saturated.headline
+        elif self.unknown:
+            answer = f"No harm was found, but {count(len(self.unknown), 'kind')} could not be judged."
+        else:
+            answer = "No harm was found."
+        return " ".join([*restarts[-1:], answer])
 
 
-def judge(window: Window, crowding: consul.Crowding) -> Verdict:
-    down = window.probe_problem
-    cpu_problem = down("usage") or resources.reservation_problem(window)
-    rules: dict[str, tuple[Callable[[Window], Finding | None], str | None]] = {
-        "consul-polling": (consul.polling, down("consul")),
-        "consul-connection-cap": (crowding.connection_cap, down("consul")),
-        "proc-scans": (proc_scans, down("procscan")),
-        "statedb-syncs": (statedb_syncs, down("fsync")),
-        "cpu-over-reservation": (resources.over_reservation, cpu_problem),
-        "cpu-under-reservation": (resources.under_reservation, cpu_problem),
-        "terminal-evals": (lifecycle.terminal_evals, down("evals")),
-        "orphans": (lifecycle.orphans, down("usage") or down("statedb")),
-        "restart-loop": (lifecycle.restart_loop, None),
-        "oom": (lifecycle.oom, down("usage")),
-        "nomad-overhead": (resources.overhead, down("usage")),
-    }
-    # What a probe counted before it went down still happened, so its rule runs all the same.
-    found = {kind: finding for kind, (rule, _) in rules.items() if (finding := rule(window))}
-    unknown = {kind: problem for kind, (_, problem) in rules.items() if problem and kind not in found}
-    return Verdict(
-        dict(sorted(found.items(), key=lambda item: (SEVERITIES.index(item[1].severity), -item[1].excess))),
-        unknown,
-        [kind for kind in rules if kind not in found and kind not in unknown],
-        _notes(window),
-    )
+def judge(window: Window, limits: Mapping[tuple[str, str], float] | None = None) -> Verdict:
+    """`limits`, by kind and name, override those that the agent was given."""
+    if window.seconds <= 0:
+        return Verdict({}, dict.fromkeys(KINDS, "there is only one reading so far"), [], [], [])
+    tuning = Tuning.of(window)
+    tuning = tuning._replace(limits={**tuning.limits, **(limits or {})})
+    found, unknown, healthy = {}, {}, []
+    for name, kind in KINDS.items():
+        if tuning.is_off(kind):
+            continue
+        # What a probe counted before it went down still happened, so its rule runs all the same.
+        if finding := _apply(kind, tuning.inquiry(window, kind)):
+            found[name] = finding
+        elif reason := _why_unknown(kind, window):
+            unknown[name] = reason
+        else:
+            healthy.append(name)
+    if host_saturated.is_explained(found):
+        del found[host_saturated.KIND.name]
+    return Verdict(_as_stories(found), unknown, healthy, list(_notes(window, tuning)), events_in(window))
 
 
-def _notes(window: Window) -> list[str]:
-    notes = []
-    if window.seconds < thresholds.WINDOW_SECONDS - 1:
-        notes.append(
-            f"A watch of {duration(window.seconds)} can miss the snapshot that Nomad saves every 60 s."
+def _apply(kind: Kind, inquiry: Inquiry) -> Finding | None:
+    finding = kind.rule(inquiry)
+    if not finding or not inquiry.silenced or kind.each_job:
+        return finding
+    # A load on the whole node is still a finding if it would be one without the silenced jobs.
+    culprits = [party for party in finding.culprits if party.job not in inquiry.silenced]
+    suspects = [party for party in finding.suspects if party.job not in inquiry.silenced]
+    excused = sum(party.share for party in finding.culprits if party not in culprits)
+    unassigned = sum(party.share for party in culprits if party.name == "agent")
+    excused += unassigned * sum(party.share for party in finding.suspects if party not in suspects)
+    if excused and (excused > 0.99 or finding.excess * (1 - excused) < 1):
+        return None
+    headline = finding.headline
+    for before, after in ((finding.culprits, culprits), (finding.suspects, suspects)):
+        if before and (start := headline.lower().find(who(before).lower())) >= 0:
+            headline = headline[:start] + who(after, "another job") + headline[start + len(who(before)) :]
+    return replace(finding, headline=headline, culprits=culprits, suspects=suspects)
+
+
+def _why_unknown(kind: Kind, window: Window) -> str | None:
+    for metric in kind.needs:
+        if reason := window.unknown(metric):
+            return reason
+        if metric in _ALWAYS_SERVED and not window.now(metric).total():
+            return "the agent does not serve the host's size, and may be older than this command"
+    return kind.blind(window)
+
+
+def _as_stories(found: dict[str, Finding]) -> dict[str, Finding]:
+    def blamed(finding: Finding) -> list[str]:
+        return [party.name for party in (*finding.culprits, *finding.suspects) if party.name != "agent"]
+
+    def first_cause(name: str) -> str:
+        leader = blamed(found[name])[:1]
+        causes = (
+            each for each in KINDS[name].follows if each in found and set(leader) & {*blamed(found[each])}
         )
-    if dropped := window.increase(metrics.DROPPED).by("table"):
-        notes.append(f"The agent dropped counts ({', '.join(sorted(dropped))}), so culprits may be missing.")
+        return next(map(first_cause, causes), name)
+
+    def badness(name: str) -> tuple[int, float]:
+        return SEVERITIES.index(found[name].severity), -found[name].excess
+
+    stories: dict[str, list[str]] = {}
+    for name in sorted(found, key=badness):
+        root = first_cause(name)
+        story = stories.setdefault(root, [root])
+        if root != name:
+            found[name].part_of = root
+            story.append(name)
+    return {name: found[name] for story in stories.values() for name in story}
+
+
+def _notes(window: Window, tuning: Tuning) -> Iterator[str]:
+    if window.seconds < 60:
+        yield f"A window of {duration(window.seconds)} can miss the snapshot that Nomad saves every 60 s."
+    if dropped := window.increase(metrics.DROPPED).without(table="hook_runs").by("table"):
+        yield f"The agent dropped counts ({', '.join(sorted(dropped))}), so culprits may be missing."
     # A counter does not say when it rose, so what came before the window is no finding.
     if kills := values(window.first, metrics.OOM_KILLS, node=True).total():
         owners = values(window.first, metrics.OOM_KILLS).by_owner()
-        names = [
-            window.allocation(owner.alloc_id).job_name or owner.process or owner.role for owner in owners
+        names = {window.allocation(each.alloc_id).job_name or each.process or each.role for each in owners}
+        named = f" ({listed(sorted(names))})" if names else ""
+        yield f"Before this window, the agent counted {count(kills, 'OOM kill')}{named}."
+    if tuning.limits:
+        changed = [f"{kind}.{name}={value:.12g}" for (kind, name), value in sorted(tuning.limits.items())]
+        yield f"Changed limits: {', '.join(changed)}."
+    if tuning.silences:
+        silenced = [
+            f"{kind} for {AllocationNames(namespace, job).job_name}" if job else kind
+            for kind, namespace, job in sorted(tuning.silences)
         ]
-        notes.append(_earlier(count(kills, "OOM kill"), names))
-    evals = values(window.first, metrics.NODE_UPDATE_EVALS).where(allocs="terminal")
-    if evals.total():
-        jobs = [AllocationNames(labels["namespace"], labels["nomad_job"]).job_name for labels, _ in evals]
-        notes.append(_earlier(f"{count(evals.total(), 'evaluation')} for ended allocations", jobs))
-    return notes
-
-
-def _earlier(events: str, names: list[str]) -> str:
-    distinct = sorted(set(names))
-    listed = f" ({', '.join(distinct[:3])}{', ...' * (len(distinct) > 3)})" if distinct else ""
-    return f"Before this watch, the agent counted {events}{listed}."
+        yield f"Silenced: {', '.join(silenced)}."

@@ -336,6 +336,12 @@ ZOMBIES = _owned(
     "zombie_processes", "gauge", "Processes that have ended and that no parent has waited for.", probe="usage"
 )
 OPEN_FILES = _owned("open_files", "gauge", "Open file descriptors, sockets included.", probe="usage")
+OPEN_FILES_LIMIT = _owned(
+    "open_files_limit",
+    "gauge",
+    "The limit of the process that is nearest to it, once a tenth of that is in use.",
+    probe="usage",
+)
 
 
 def _of_cgroup(name: str, kind: Kind, text: str, *labels: str, unit: Unit = "") -> Metric:
@@ -349,6 +355,12 @@ MEMORY_UNRECLAIMABLE = _of_cgroup(
     "task_memory_unreclaimable_bytes",
     "gauge",
     "What the kernel cannot drop to stay under the limit: anonymous, shared, tmpfs and pinned memory.",
+    unit="bytes",
+)
+TASK_MEMORY_SHARED = _of_cgroup(
+    "task_memory_shared_bytes",
+    "gauge",
+    "The shared memory and tmpfs files in unreclaimable memory.",
     unit="bytes",
 )
 MEMORY_PEAK = _of_cgroup(
@@ -384,6 +396,7 @@ PRESSURE = _of_cgroup(
 )
 
 HOST_CORES = _plain("host_cores", "gauge", "The host's online CPUs.")
+HOST_THREAD_LIMIT = _plain("host_thread_limit", "gauge", "How many threads the kernel allows on the host.")
 HOST_CPU_SECONDS = _plain(
     "host_cpu_seconds_total",
     "counter",
@@ -414,6 +427,12 @@ DISK_SIZE = _of_disk(
 DISK_AVAILABLE = _of_disk("disk_available_bytes", "gauge", "Room on it for users other than root.", "bytes")
 DISK_INODES = _of_disk("disk_inodes", "gauge", "Files that it can hold, where their number is limited.")
 DISK_AVAILABLE_INODES = _of_disk("disk_available_inodes", "gauge", "Files that can still be made on it.")
+DISK_APPENDED = _owned(
+    "disk_appended_bytes_total",
+    "counter",
+    "Bytes by which files grew on the filesystem of Nomad's allocations. Deleting takes nothing off.",
+    unit="bytes",
+)
 DISK_BUSY = _of_disk(
     "disk_busy_seconds_total", "counter", "Time in which its device had a request in flight.", "seconds"
 )

@@ -3,6 +3,8 @@
 from typing import Literal, NamedTuple
 
 Role = Literal["host", "agent", "executor", "task", "logmon", "docker_logger", "runtime", "consul"]
+# Nomad's own processes, as opposed to the tasks that they run.
+OVERHEAD_ROLES: tuple[Role, ...] = ("agent", "executor", "logmon", "docker_logger", "runtime")
 
 
 class Owner(NamedTuple):

@@ -1,0 +1,171 @@
+"""process-leak."""
+
+from typing import NamedTuple
+
+from allocscope.findings.finding import Advice, Finding, who
+from allocscope.findings.growth import growth, time_left
+from allocscope.findings.kind import Inquiry, Kind, Limit, unmeasured_tasks
+from allocscope.findings.readings import percent
+from allocscope.model import metrics
+from allocscope.model.metrics import Metric
+from allocscope.model.owner import Owner
+from allocscope.model.units import number
+from allocscope.model.window import Window, values
+
+ZOMBIES = Limit("zombies", 50, "zombie processes of one owner")
+COUNT = Limit("count", 100, "processes, threads or open files of one owner that grow steadily")
+PACE = Limit("pace", 30, "more of them each minute")
+HOURS = Limit("hours", 6, "hours left at that pace; with more it is `info`")
+FILES_SHARE = Limit("files-share", 0.9, "of a process's limit on open files, growing or not")
+
+_RESTART = "'nomad alloc restart' frees them for now."
+_ADVICE = {
+    "zombies": Advice(
+        "A process starts children and never waits for them. Each ended child keeps its PID.",
+        f"Make it wait for its children, or start the task under an init such as tini. {_RESTART}",
+    ),
+    "processes": Advice(
+        "Processes are started faster than they end.",
+        f"'ps --forest' shows which pile up, possibly checks or commands that hang. {_RESTART}",
+    ),
+    "threads": Advice(
+        "Threads are started faster than they end.",
+        f"A thread dump of the PID shows what they wait for. {_RESTART}",
+    ),
+    "files": Advice(
+        "Files or sockets are opened and not closed. At its limit the process can open or accept no more.",
+        "'ls -l /proc/PID/fd' shows what piles up. Close them, or raise the limit if they are needed."
+        f" {_RESTART}",
+    ),
+}
+_COUNTED = {"processes": metrics.PROCESSES, "threads": metrics.THREADS, "files": metrics.OPEN_FILES}
+
+
+class _Leak(NamedTuple):
+    cause: str
+    counts: dict[Owner, float]
+    pace: dict[Owner, float]
+    seconds_left: float | None
+    harmful: bool
+
+
+def rule(inquiry: Inquiry) -> Finding | None:
+    leaks = [_zombies(inquiry), _files_at_limit(inquiry), *(_growing(inquiry, cause) for cause in _COUNTED)]
+    found = sorted((leak for leak in leaks if leak.counts), key=lambda leak: not leak.harmful)
+    if not found:
+        return None
+    first = found[0]
+    # Each process is a thread too, and holds files, so an owner is named only for the first of its leaks.
+    cause_of = {owner: leak for leak in reversed(found) for owner in leak.counts}
+    culprits = [
+        party
+        for leak in found
+        for party in inquiry.rank(
+            {owner: n for owner, n in leak.counts.items() if cause_of[owner] is leak},
+            lambda of, leak=leak: (  # type: ignore[misc]
+                f"{number(of(leak.counts))} {leak.cause}"
+                + f", +{number(60 * of(leak.pace))}/min" * bool(of(leak.pace))
+            ),
+            sum(cause_of[owner].counts[owner] for owner in cause_of),
+        )
+    ]
+    noun = {"zombies": "zombie processes", "files": "open files"}.get(first.cause, first.cause)
+    pace = 60 * sum(first.pace.get(owner, 0) for owner in first.counts)
+    limits = inquiry.window.now(metrics.OPEN_FILES_LIMIT).by_owner() if first.cause == "files" else {}
+    leaders = inquiry.rank(first.counts, lambda of: "")
+    return Finding(
+        "warning" if first.harmful else "info",
+        first.cause,
+        max(first.counts.values()) / inquiry.limit(COUNT),
+        f"{who(leaders)} piles up {noun}.",
+        f"There are {number(sum(first.counts.values()))} {noun}"
+        + (f", and {number(pace)} more each minute." if pace else ".")
+        + time_left(
+            first.seconds_left, "the limit is reached" if first.cause == "files" else "no PID is left"
+        ),
+        [
+            _ADVICE[cause]
+            for cause in dict.fromkeys(leak.cause for leak in found if leak in cause_of.values())
+        ],
+        sorted(culprits, key=lambda party: -party.share),
+        [
+            f"That is {percent(min(1, first.counts[owner] / limits[owner]))} of a limit of"
+            f" {number(limits[owner])}"
+            for owner in sorted(first.counts.keys() & limits.keys())[:1]
+        ],
+        seconds_left=first.seconds_left,
+    )
+
+
+def _pace(window: Window, metric: Metric, lowest: float) -> dict[Owner, float]:
+    owners = window.now(metric).at_least(lowest).by_owner()
+    if not owners:
+        return {}
+    pace = growth(window, lambda sample: values(sample, metric).at_least(min(lowest, 5)).by_owner())
+    return {owner: pace[owner] for owner in owners.keys() & pace.keys()}
+
+
+def _pids_left(window: Window, pace: float) -> float | None:
+    limit = window.now(metrics.HOST_THREAD_LIMIT).total()
+    used = sum(window.now(each, node=True).total() for each in (metrics.THREADS, metrics.ZOMBIES))
+    return (limit - used) / pace if limit and pace else None
+
+
+def _zombies(inquiry: Inquiry) -> _Leak:
+    window, limit = inquiry.window, inquiry.limit(ZOMBIES)
+    counts = inquiry.heeded(window.now(metrics.ZOMBIES).at_least(limit).by_owner())
+    # A parent that is slow to wait has many for a moment.
+    before = values(window.samples[-2], metrics.ZOMBIES).by_owner() if counts else {}
+    counts = {owner: n for owner, n in counts.items() if owner in before}
+    pace = _pace(window, metrics.ZOMBIES, limit) if counts else {}
+    return _Leak("zombies", counts, pace, _pids_left(window, sum(pace.values())), harmful=True)
+
+
+def _files_at_limit(inquiry: Inquiry) -> _Leak:
+    window = inquiry.window
+    limits = inquiry.heeded(window.now(metrics.OPEN_FILES_LIMIT).by_owner())
+    files, processes = (
+        window.now(each).by_owner() if limits else {} for each in (metrics.OPEN_FILES, metrics.PROCESSES)
+    )
+    # The limit is for one process, and the count for all of an owner's. The others may hold a few each.
+    counts = {
+        owner: files[owner]
+        for owner, limit in limits.items()
+        if inquiry.limit(FILES_SHARE) * limit <= files.get(owner, 0) <= limit + 16 * processes.get(owner, 1)
+        and processes.get(owner, 1) <= 4
+    }
+    return _Leak("files", counts, {}, None, harmful=True)
+
+
+def _growing(inquiry: Inquiry, cause: str) -> _Leak:
+    window, metric = inquiry.window, _COUNTED[cause]
+    pace = _pace(window, metric, inquiry.limit(COUNT))
+    # Nomad, Consul and the runtime rightly grow with the tasks that arrive.
+    arrivals = window.increase(metrics.TASK_STARTS, node=True).total()
+    pace = {
+        owner: rate
+        for owner, rate in inquiry.heeded(pace).items()
+        if 60 * rate >= inquiry.limit(PACE) + 30 * arrivals * (owner.role not in ("task", "host"))
+        and owner.process != "kernel"
+    }
+    if not pace:
+        return _Leak(cause, {}, {}, None, harmful=False)
+    now = window.now(metric).by_owner()
+    left = _pids_left(window, sum(pace.values()))
+    if cause == "files":
+        limits = window.now(metrics.OPEN_FILES_LIMIT).by_owner()
+        left = min(((limits[each] - now[each]) / pace[each] for each in pace if each in limits), default=None)
+    harmful = left is not None and left <= 3600 * inquiry.limit(HOURS)
+    return _Leak(cause, {owner: now[owner] for owner in pace}, pace, left, harmful)
+
+
+KIND = Kind(
+    "process-leak",
+    "Processes, threads or open files pile up",
+    {cause: advice.cause for cause, advice in _ADVICE.items()},
+    (ZOMBIES, COUNT, PACE, HOURS, FILES_SHARE),
+    rule,
+    needs=(metrics.HOST_CORES, metrics.PROCESSES, metrics.ZOMBIES, metrics.OPEN_FILES),
+    blind=unmeasured_tasks,
+    each_job=True,
+)
