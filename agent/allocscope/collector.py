@@ -22,6 +22,7 @@ from allocscope.exporter.render import process_figures, render_ledger, render_pr
 from allocscope.history.reading import Reading
 from allocscope.history.recorder import Recorder
 from allocscope.inventory.inventory import Inventory
+from allocscope.inventory.timing import Timing
 from allocscope.kernel import allocator, host
 from allocscope.kernel.loader import Loader
 from allocscope.model import metrics
@@ -67,12 +68,13 @@ class Collector:
         self._last_sweep = self._last_trim = self.last_tick = time.monotonic()
         with contextlib.ExitStack() as cleanup:
             self._inventory = Inventory(
-                self.ledger,
+                self.registry,
                 meta_keys=settings.meta_keys,
                 core_mhz=settings.core_mhz,
                 statedb="statedb" in settings.collectors,
                 evals="evals" in settings.collectors,
                 environ=os.environ,
+                timing=Timing(),
             )
             cleanup.callback(self._inventory.close)
             self.loader = cleanup.enter_context(contextlib.closing(Loader(settings.hooks)))
@@ -169,7 +171,10 @@ class Collector:
 
     def _follow_nomad(self) -> None:
         def update() -> None:
-            self._inventory.update(self._owners.agent_pids(), self._owners.core_hertz)
+            measuring = Usage.name in self.signals and not self._supervisor.failure(Usage.name)
+            self._inventory.update(
+                self._owners.agent_pids(), self._owners.executor_clocks, measuring=measuring
+            )
 
         self._supervisor.run("inventory", "follow Nomad", update)
 
@@ -231,6 +236,7 @@ class Collector:
             metrics.PROBE_READ_SECONDS, {(name,): taken for name, taken in supervisor.take_times().items()}
         )
         unmeasured = {metric: why for probe in probes for metric, why in probe.unmeasured.items()}
+        unmeasured |= self._inventory.unmeasured()
         ledger.replace(metrics.UNMEASURED_INFO, {(metric.name, why): 1 for metric, why in unmeasured.items()})
         down = {probe.name for probe in probes if probe.error}
         ledger.withheld = {metric for metric in metrics.TABLE if metric.probe in down} | unmeasured.keys()

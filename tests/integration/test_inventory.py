@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from allocscope.inventory.node_watch import POLL_SECONDS
+from allocscope.inventory.allocation_poller import POLL_SECONDS
 from allocscope.nomad.access import check_access
-from tests.lab import jobs
+from tests.lab import jobs, programs
 from tests.lab.inventory import Driver
 from tests.lab.nomad import TOTAL_COMPUTE_MHZ, Cluster
 from tests.lab.support import wait_for
@@ -21,14 +21,17 @@ SECRET = "hunter2-in-a-job"
 INFO_LABELS = ("alloc_id", "namespace", "nomad_job", "task_group", "job_type", "meta_team")
 # What comes from the API may wait for its next poll, and jitter lengthens that pause by up to half.
 API_SECONDS = 2 * POLL_SECONDS
+EVERY_RELEASE = [
+    pytest.param(version, marks=() if version == programs.NEWEST_NOMAD else pytest.mark.slow)
+    for version in programs.NOMAD_VERSIONS
+]
 SETUPS = [
     ("1.3.14", "separate"),
-    ("1.7.7", "separate"),
     ("1.11.3", "separate"),
     ("1.11.3", "dev"),
     *(
         pytest.param(version, "separate", marks=pytest.mark.slow)
-        for version in ("1.4.9", "1.5.6", "1.6.3", "1.9.7")
+        for version in ("1.4.9", "1.5.6", "1.6.3", "1.7.7", "1.9.7")
     ),
 ]
 
@@ -103,11 +106,8 @@ def test_inventory_equals_the_api(lab, version, layout, caplog):
     deploying = jobs.job(
         "deploying", jobs.task("main", "sleep 600"), group={"Update": update, "Meta": {"team": "b"}}
     )
-    healthy = jobs.job(
-        "healthy", jobs.task("main", "sleep 600"), group={"Update": update | {"MinHealthyTime": 1}}
-    )
     system = jobs.job("everywhere", jobs.task("main", "sleep 600"), type="system")
-    everything = [web, pinned, deploying, healthy, system]
+    everything = [web, pinned, deploying, system]
     for job in everything:
         cluster.submit(job)
     [child] = dispatch(cluster, jobs.batch("etl"))
@@ -121,8 +121,13 @@ def test_inventory_equals_the_api(lab, version, layout, caplog):
     # An allocation counts as running as soon as its prestart task does.
     wait_for(lambda: web_states() == {"setup": "dead", "web.1": "running"}, "web's main task")
     assert_equals_api(host, cluster)
-    watches = {(web_id, "template"): 1, (ids["deploying"], "deployment"): 1}
-    scrape = host.expect(watches, "alloc_consul_watch_info", "alloc_id", "reason")
+    # None of these jobs uses Consul, though one has a template and one is being deployed.
+    scrape = host.expect({}, "alloc_consul_watch_info", "alloc_id", "reason")
+    assert scrape.value("alloc_disk_reserved_bytes", alloc_id=web_id) == 10 << 20
+    assert scrape.by("task_driver_info", "task", "driver", namespace="other").keys() == {
+        ("web.1", "raw_exec"),
+        ("setup", "raw_exec"),
+    }
     assert SECRET not in scrape.text + caplog.text
     assert 0 <= host.inventory.ended_for(web_id, "setup") < 300
     assert host.inventory.ended_for(web_id, "web.1") is host.inventory.ended_for(web_id, "") is None
@@ -135,8 +140,9 @@ def test_inventory_equals_the_api(lab, version, layout, caplog):
     host.until(lambda: host.inventory.ended_for("an allocation that went earlier", "main"))
 
 
-def test_nomad_restarts_and_collects_while_we_read(lab):
-    cluster = Cluster(lab, "1.3.14", client_config="client { gc_max_allocs = 1 }", drivers=("raw_exec",))
+@pytest.mark.parametrize("version", EVERY_RELEASE)
+def test_nomad_restarts_and_collects_while_we_read(lab, version):
+    cluster = Cluster(lab, version, client_config="client { gc_max_allocs = 1 }", drivers=("raw_exec",))
     host = Driver.of(cluster, evals=False)
     loop = jobs.crash_loop("loop")
     cluster.submit(loop)
@@ -148,18 +154,33 @@ def test_nomad_restarts_and_collects_while_we_read(lab):
         host.update()
         time.sleep(0.3)
         assert host.scrape().sum("alloc_info", alloc_id=looping["ID"]) == 1
+        started_at = time.time()
         cluster.client.start()
         host.pids = [cluster.server.pid, cluster.client.pid]
         before = host.scrape().sum("statedb_alloc_rewrites_total", cause="task")
         host.until(
             lambda before=before: host.scrape().sum("statedb_alloc_rewrites_total", cause="task") > before
         )
+    scrape = host.expect({cluster.node_id: 2}, "client_restarts_total", "node_id")
+    assert scrape.value("client_start_time_seconds") == pytest.approx(started_at, abs=2)
     # From here on only state.db can supply a name, and the client deletes each allocation as it ends.
     alone = Driver.of(cluster, {"NOMAD_ADDR": f"http://127.0.0.1:{lab.free_port()}"})
     brief = {cluster.run(jobs.batch("single"))[0], *cluster.run(jobs.batch("many", count=20))}
     alone.expect({"live": 1, "terminal": 0}, "allocations", "state")
     assert alone.scrape().by("alloc_info", "alloc_id").keys() == {looping["ID"], *brief}
-    host.expect(21, "allocations", state="collected", timeout=API_SECONDS)
+    collected = {("single", "collected"): 1, ("many", "collected"): 20}
+    host.expect(collected, "ended_allocations", "nomad_job", "state", timeout=API_SECONDS)
+    host.expect({version: 1}, "servers", "nomad_version")
+
+    # From 1.6 on the client writes to an allocation's bucket once more after it has deleted it.
+    cluster.server.request("/v1/system/gc", method="PUT")
+    for each in alone, Driver.of(cluster, {"NOMAD_ADDR": f"http://127.0.0.1:{lab.free_port()}"}):
+        each.expect({"live": 1, "terminal": 0}, "allocations", "state")
+        assert each.expect(100e6, "node_task_cpu_reserved_hertz").by("dropped_total", "table").keys() <= {
+            "tasks"
+        }
+    with lab.network():
+        assert check_access(host.pids, cluster.environment(), {})[0].ok
 
 
 @pytest.mark.parametrize(("version", "needless"), [("1.4.9", 3), ("1.11.3", 0)])
@@ -196,7 +217,7 @@ def test_evaluations_with_exactly_the_shipped_policy_and_mutual_tls(lab, version
     for number, (rules, missing) in enumerate(halves.items()):
         environ = cluster.environment(cluster.create_token(rules, f"half{number}"))
         with lab.network():
-            results = check_access(host.pids, environ)
+            results = check_access(host.pids, environ, {})
         failed = [each.detail for each in results if each.name != "core clock" and not each.ok]
         assert [missing in detail for detail in failed] == ([True] if missing else [])
         if missing:
@@ -208,6 +229,7 @@ def test_evaluations_with_exactly_the_shipped_policy_and_mutual_tls(lab, version
 
 def test_revivals_of_children_equal_the_event_streams(lab):
     """Nomad's event stream shows each change of a job's status, however brief."""
+    # From 1.11.2 on, a finished job is not evaluated.
     cluster = Cluster(lab, "1.4.9", drivers=("raw_exec",))
     for child in list(dispatch(cluster, jobs.batch("etl"), 12)):
         cluster.wait(child)
@@ -235,3 +257,33 @@ def test_revivals_of_children_equal_the_event_streams(lab):
     evaluated = {"etl": 24, "purged": 2}
     host.expect(evaluated, "node_update_evals_total", "nomad_job", allocs="terminal", timeout=API_SECONDS)
     host.expect(pending, "job_revivals_total", "nomad_job", timeout=API_SECONDS)
+
+
+@pytest.mark.parametrize("version", EVERY_RELEASE)
+def test_why_tasks_restart_or_never_start(lab, version):
+    oversubscribed = "server { default_scheduler_config { memory_oversubscription_enabled = true } }"
+    cluster = Cluster(lab, version, drivers=("raw_exec",), server_config=oversubscribed)
+    host = Driver.of(cluster)
+    policy = {"RestartPolicy": {"Attempts": 1, "Delay": 10**9, "Interval": 10**12, "Mode": "fail"}}
+    roomy = jobs.task("main", "sleep 600", Resources={"CPU": 10, "MemoryMB": 64, "MemoryMaxMB": 512})
+    parent = jobs.task(
+        "main", "test -e local/ran || { touch local/ran; sleep 1; kill -9 $PPID; exit; }; sleep 600"
+    )
+    artifact = {"GetterSource": f"http://127.0.0.1:{lab.free_port()}/absent"}
+    for job_id, task in {
+        "exits": jobs.task("main", "sleep 1; exit 1"),
+        "loses-executor": parent,
+        "cannot-start": jobs.task("main", "true", Artifacts=[artifact]),
+    }.items():
+        cluster.submit(jobs.job(job_id, task, group=policy))
+    [by_hand] = cluster.run(jobs.job("by-hand", roomy))
+    host.expect({by_hand: 512 << 20}, "task_memory_max_bytes", "alloc_id")
+    cluster.client.request(f"/v1/client/allocation/{by_hand}/restart", {}, "POST")
+    causes = {
+        "exits": "exit",
+        "loses-executor": "executor_lost",
+        "cannot-start": "failed_start",
+        "by-hand": "operator",
+    }
+    host.expect(dict.fromkeys(causes.items(), 1), "job_task_restarts_total", "nomad_job", "cause")
+    host.expect({"cannot-start": 1}, "job_task_never_started", "nomad_job")

@@ -77,6 +77,9 @@ class FakeNomad(Server):
         self.allocations, self.elsewhere, self.evaluations, self.purged = [], [], [], set()
         self.max_page = 10**6
         self.blocks = True
+        self.version = "1.4.9"
+        # Without these, it lists evaluations as servers before 1.2.4 and before 1.3 do.
+        self.has_wildcard = self.has_order = True
         # Gives the status with which to refuse a request, if any.
         self.refuse = lambda request: None
         self.held = self.most_held = 0
@@ -140,9 +143,15 @@ class FakeNomad(Server):
             return handler.reply(
                 {"config": {"ACL": {"Enabled": False}}, "stats": {"client": {"node_id": NODE_ID}}}
             )
+        if path == "/v1/agent/members":
+            members = [("alive", "here"), ("alive", "here"), ("left", "here"), ("alive", "elsewhere")]
+            rows = [
+                {"Status": status, "Tags": {"build": self.version, "region": at}} for status, at in members
+            ]
+            return handler.reply({"ServerRegion": "here", "Members": rows})
         if path == f"/v1/node/{NODE_ID}":
             self._block(query, lambda: self.node_index)
-            attributes = {"nomad.version": "1.4.9", "cpu.totalcompute": "9000", "cpu.numcores": "4"}
+            attributes = {"nomad.version": self.version, "cpu.totalcompute": "9000", "cpu.numcores": "4"}
             return handler.reply(
                 {"Name": "from-api", "Attributes": attributes}, X_Nomad_Index=self.node_index
             )
@@ -152,7 +161,9 @@ class FakeNomad(Server):
         if path == "/v1/evaluations":
             # It ignores the filter, as old servers do.
             with self._changed:
-                rows = self.evaluations[::-1]
+                rows = self.evaluations[::-1] if self.has_order else self.evaluations[:]
+            if not self.has_wildcard:
+                rows = [row for row in rows if row["Namespace"] == query["namespace"]]
             return self._page(handler, query, rows, self.index)
         job, _, below = path.removeprefix("/v1/job/").rpartition("/")
         tables = {"evaluations": self.evaluations, "allocations": self.allocations + self.elsewhere}

@@ -28,13 +28,16 @@ def allocation(number, job="web", *, tasks=("main",), parent="", type="service",
         "Name": "group",
         "Count": 1,
         "Meta": None,
-        "Tasks": [{"Name": name, "Env": {"PASSWORD": SECRET}, "Templates": None} for name in tasks],
+        "Tasks": [
+            {"Name": name, "Driver": "exec", "Env": {"PASSWORD": SECRET}, "Templates": None} for name in tasks
+        ],
     }
     resources = {name: {"Cpu": {"CpuShares": 100}, "Memory": {"MemoryMB": 64}} for name in tasks}
     return {
         "ID": alloc_id(number),
         "JobID": job,
         "TaskGroup": "group",
+        "NodeID": NODE_ID,
         "NodeName": "worker",
         "ClientStatus": "pending",
         "DesiredStatus": "run",
@@ -64,11 +67,12 @@ def listed(record, ended_at=None):
     return record | {"ClientStatus": "complete" if ended_at else "running", "TaskStates": states}
 
 
-def task_bucket(state="running", ended_at=LONG_AGO, restarts=0):
+def task_bucket(state="running", ended_at=LONG_AGO, restarts=0, events=()):
     # Go's binary time, which Nomad writes as a string though it is not UTF-8.
     seconds = int(ended_at) + 62_135_596_800 if state == "dead" else 0
     finished = msgspec.Raw(b"\xaf\x01" + struct.pack(">qih", seconds, 0, -1))
-    task_state = {"Events": [SECRET * 60], "FinishedAt": finished, "Restarts": restarts, "State": state}
+    events = [{"Type": "Received", "Details": {"x": SECRET * 60}}, *events]
+    task_state = {"Events": events, "FinishedAt": finished, "Restarts": restarts, "State": state}
     return {b"local_state": encode({"Env": SECRET * 230}), b"task_state": encode(task_state)}
 
 

@@ -78,7 +78,8 @@ def test_nomad_with_acls(lab):
     cluster = Cluster(lab, acl=True, drivers=("raw_exec",))
     ready, results = check(lab)
     assert ready
-    assert having(results, "warning") == {"Nomad API", "core clock"}
+    assert having(results, "warning") == {"core clock"}
+    assert "Nomad API" in having(results, "skipped")
     assert "node:read" in results["Nomad API"]["detail"]
 
     cluster.run(jobs.service("web", count=2))

@@ -9,7 +9,7 @@ REWRITES = "statedb_alloc_rewrites_total"
 
 
 def test_idle_client_shows_only_alloc_rewrites_and_a_crash_loop_leads_the_task_ones(lab):
-    cluster = Cluster(lab, "1.11.3", drivers=("raw_exec",))
+    cluster = Cluster(lab, drivers=("raw_exec",))
     # Nomad's minutely snapshot rewrites a value only if a map comes out in a new order. One has few orders.
     keys = {f"key{number}": "" for number in range(100)}
     idle = cluster.run(jobs.batch("done", count=4, Env=keys, Meta=keys) | {"Meta": keys})
@@ -57,8 +57,7 @@ def test_idle_client_shows_only_alloc_rewrites_and_a_crash_loop_leads_the_task_o
 def test_job_totals_are_exact_when_the_client_deletes_each_allocation_as_it_ends(lab):
     # ACLs and no token: state.db alone must supply the names.
     config = "client { gc_max_allocs = 1 }"
-    # On cgroup v2, this Nomad can fail to make the cgroups of tasks that start together.
-    cluster = Cluster(lab, "1.3.14", acl=True, client_config=config, no_cgroups=True, drivers=("raw_exec",))
+    cluster = Cluster(lab, acl=True, client_config=config, drivers=("raw_exec",))
     cluster.run(jobs.service("web"))
     agent = Allocscope(lab)
     singles = [jobs.batch(f"single{number}") for number in range(5)]
@@ -66,6 +65,8 @@ def test_job_totals_are_exact_when_the_client_deletes_each_allocation_as_it_ends
         cluster.run(job)
     expected = {job["ID"]: 1 for job in singles} | {"many": 15}
     agent.expect(expected, "job_task_starts_total", "nomad_job")
-    agent.expect({"live": 1, "terminal": 0}, "allocations", "state")
+    scrape = agent.expect({"live": 1, "terminal": 0}, "allocations", "state")
+    assert not any(scrape.by("dropped_total", "table").values())
+    agent.expect(1, "node_task_measured")
     [line] = [line for line in agent.log().splitlines() if "node:read" in line]
     assert "allocscope.policy.hcl" in line

@@ -1,26 +1,34 @@
 """Finds each Nomad client's state.db and follows it, in a thread, so that a slow disk delays no scrape."""
 
 import contextlib
+import math
 import os
 import select
 import threading
-import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from allocscope.inventory.timing import Timing
 from allocscope.kernel import inotify
-from allocscope.nomad.agents import PRIVILEGES, StateFile, find_state_db, runs_in_dev_mode
+from allocscope.nomad.agents import (
+    PRIVILEGES,
+    Kind,
+    StateFile,
+    clients_without_state_db,
+    find_state_db,
+    kind_without_state_db,
+    start_time,
+)
 from allocscope.nomad.bolt import Unreadable
 from allocscope.nomad.complaints import Complaints
 from allocscope.nomad.statedb import Changes, StateDb
 from allocscope.nomad.version import nomad_version
 
-WALK_SECONDS = 2.0
-# The least pause between two looks for new allocations, unless a process starts: see `hurry`.
-PEEK_SECONDS = 0.05
 # A client opens its state.db within moments of starting; a server never does.
 MIN_SEARCH_SECONDS, MAX_SEARCH_SECONDS = 0.1, 60.0
+# By this age an agent has opened the databases that tell what it is.
+STARTING_SECONDS = 5
 # How long a stopped client's allocations are kept while another client runs.
 RETIRE_SECONDS = 600
 # Any user can start an agent, and each client costs two threads.
@@ -39,7 +47,7 @@ class ClientState(NamedTuple):
 
 class HostState(NamedTuple):
     clients: tuple[ClientState, ...] = ()
-    # Agents that may be clients, and whose state.db does not exist or is hidden from us.
+    # Agents that may be clients, and that have no state.db (-dev, or before Nomad 0.6) or hide it from us.
     without_file: frozenset[int] = frozenset()
     hidden: bool = False
     agents: tuple[int, ...] = ()
@@ -59,45 +67,55 @@ class _Client:
         self.readable = False
         self.walked_at = self.released_at = 0.0
 
-    def release(self) -> None:
+    def release(self, now: float) -> None:
         """An open file would keep Nomad's volume from being unmounted."""
         for fd in (self.fd, self.watch):
             if fd is not None:
                 os.close(fd)
         self.file = self.fd = self.watch = None
-        self.pid, self.released_at = 0, time.monotonic()
+        self.pid, self.released_at = 0, now
 
 
 class StateFiles:
     """With `read` off, it only finds the clients and their node ids."""
 
-    def __init__(self, meta_keys: Sequence[str], complaints: Complaints, *, read: bool) -> None:
+    def __init__(
+        self,
+        meta_keys: Sequence[str],
+        complaints: Complaints,
+        clock: Callable[[], float],
+        timing: Timing,
+        *,
+        read: bool,
+    ) -> None:
         self.state = HostState()
         self.changes: deque[Changes] = deque()
-        # The monotonic time up to which every allocation of every state.db is known.
+        # The time up to which every allocation of every state.db is known.
         self.complete_at = 0.0
         self._meta_keys = meta_keys
         self._complaints = complaints
+        self._clock, self._timing = clock, timing
         self._read = read
         self._clients: list[_Client] = []
         self._pids: tuple[int, ...] = ()
         # For agents without a state.db: when each was first seen, and when to search again.
         self._searches: dict[int, tuple[float, float]] = {}
-        self._dev: set[int] = set()
+        self._kinds: dict[int, Kind] = {}
+        self._has_tasks = False
         self._hidden: set[int] = set()
         self._stopped = False
         self._caught_up = threading.Event()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._thread = threading.Thread(target=self._run, name="statedb", daemon=True)
 
-    def follow(self, pids: tuple[int, ...]) -> None:
+    def follow(self, agent_pids: Sequence[int], *, has_tasks: bool) -> None:
         """Name the live agents. The first call waits a moment, so that the first scrape has names."""
-        self._pids = pids
+        before, self._pids, self._has_tasks = self._pids, tuple(sorted(agent_pids)), has_tasks
         if self._thread.ident is None:
-            self.state = HostState(agents=pids)
+            self.state = HostState(agents=self._pids)
             self._thread.start()
             self._caught_up.wait(1)
-        else:
+        elif self._pids != before:
             self.hurry()
 
     def hurry(self) -> None:
@@ -117,10 +135,10 @@ class StateFiles:
     def _run(self) -> None:
         walk_at = 0.0
         while not self._stopped:
-            began = time.monotonic()
+            began = self._clock()
             walking = began >= walk_at
             if walking:
-                walk_at = began + WALK_SECONDS
+                walk_at = began + self._timing.walk_seconds
             try:
                 self._step(began, walking)
             except Exception:
@@ -131,17 +149,17 @@ class StateFiles:
             self._caught_up.set()
             self._wait(min([walk_at, *(due for _, due in self._searches.values())]))
         for client in self._clients:
-            client.release()
+            client.release(self._clock())
 
     def _wait(self, until: float) -> None:
         """Until then, until hurried, or until a file has been written and the pause is over."""
         poll = select.poll()
         poll.register(self._wake, select.POLLIN)
         watches = [client.watch for client in self._clients if client.watch is not None]
-        if not poll.poll(1000 * min(max(until - time.monotonic(), 0.001), PEEK_SECONDS)):
+        if not poll.poll(1000 * min(max(until - self._clock(), 0.001), self._timing.peek_seconds)):
             for watch in watches:
                 poll.register(watch, select.POLLIN)
-            poll.poll(1000 * max(until - time.monotonic(), 0))
+            poll.poll(1000 * max(until - self._clock(), 0))
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._wake)
         for watch in watches:
@@ -152,7 +170,7 @@ class StateFiles:
         for client in self._clients:
             if client.file and (client.pid not in pids or (walking and not client.file.is_held())):
                 self._scan(client, walking=True)
-                client.release()
+                client.release(now)
         self._search(pids, now)
         for client in self._clients:
             if client.file:
@@ -174,7 +192,7 @@ class StateFiles:
     def _search(self, pids: tuple[int, ...], now: float) -> None:
         holders = {client.pid for client in self._clients}
         self._searches = {pid: self._searches.get(pid, (now, now)) for pid in pids if pid not in holders}
-        self._dev &= self._searches.keys()
+        self._kinds = {pid: kind for pid, kind in self._kinds.items() if pid in pids}
         self._hidden &= self._searches.keys()
         for pid, (since, due) in list(self._searches.items()):
             if now < due:
@@ -183,13 +201,14 @@ class StateFiles:
                 since,
                 now + min(max((now - since) / 8, MIN_SEARCH_SECONDS), MAX_SEARCH_SECONDS),
             )
-            if runs_in_dev_mode(pid):
-                self._dev.add(pid)
             try:
                 file = find_state_db(pid)
                 self._hidden.discard(pid)
                 if file and self._adopt(pid, file):
                     del self._searches[pid]
+                    self._kinds[pid] = "other"
+                elif not file and pid not in self._kinds:
+                    self._note_kind(pid, now - since)
             except PermissionError:
                 # The kernel says the same of a process that has just gone.
                 if os.path.exists(f"/proc/{pid}"):
@@ -197,6 +216,12 @@ class StateFiles:
                     self._complaints.say("privileges", f"cannot see Nomad's state.db; {PRIVILEGES}")
             except OSError:
                 continue
+
+    def _note_kind(self, pid: int, watched_seconds: float) -> None:
+        kind = kind_without_state_db(pid)
+        age = max(watched_seconds, self._timing.wall_clock() - (start_time(pid) or math.inf))
+        if kind != "old client" or age >= STARTING_SECONDS:
+            self._kinds[pid] = kind
 
     def _adopt(self, pid: int, file: StateFile) -> bool:
         if any(client.file and client.identity == file.identity for client in self._clients):
@@ -237,7 +262,7 @@ class StateFiles:
     def _scan(self, client: _Client, *, walking: bool) -> None:
         if client.fd is None or not (walking or client.readable):
             return
-        began = time.monotonic()
+        began = self._clock()
         # A new file is empty for an instant.
         is_new = not client.walked_at and not os.fstat(client.fd).st_size
         try:
@@ -271,13 +296,16 @@ class StateFiles:
             for each in self._clients
             if each.walked_at or not self._read
         )
-        state = HostState(clients, frozenset(self._dev | self._hidden), bool(self._hidden), pids)
+        others = clients_without_state_db(
+            self._kinds, tasks_lack_a_client=self._has_tasks and not self._clients
+        )
+        state = HostState(clients, frozenset(others | self._hidden), bool(self._hidden), pids)
         if state != self.state:
             self.state = state
         # A stopped client writes nothing, so what was last read of it stays true.
         self.complete_at = min(
             (
-                (each.walked_at if each.file else time.monotonic())
+                (each.walked_at if each.file else self._clock())
                 if each.readable and not each.db.damaged
                 else 0
                 for each in self._clients

@@ -197,7 +197,9 @@ class Window:
 
     def unknown(self, metric: Metric) -> str | None:
         """Why a metric was not measured throughout, or None if it was. Only then does absence mean zero."""
-        return (metric.probe and self.probe_problem(metric.probe)) or self._unmeasured.get(metric.name)
+        return self._unmeasured.get(metric.name) or (
+            self.probe_problem(metric.probe) if metric.probe else None
+        )
 
     def allocation(self, alloc_id: str) -> AllocationNames:
         return self.allocations.get(alloc_id) or AllocationNames()

@@ -3,10 +3,18 @@
 import os
 import re
 import stat
+import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from allocscope.nomad.processes import ProcFs
+from allocscope.nomad.version import nomad_version, release
+
+# An old agent may be from before state.db, and an old server may be a client too.
+Kind = Literal["dev", "old client", "old server", "other"]
 PRIVILEGES = "run as root, or with CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
+_FIRST_WITH_STATE_DB = (0, 6)
 _NODE_ID = re.compile(r"[0-9a-f-]{36}")
 
 
@@ -67,13 +75,38 @@ def find_state_db(pid: int) -> StateFile | None:
     return None
 
 
-def runs_in_dev_mode(pid: int) -> bool:
-    """Such an agent is a client without a state.db."""
+def kind_without_state_db(pid: int) -> Kind:
+    """What an agent that holds no state.db is."""
     try:
         arguments = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
     except OSError:
-        return False
-    return any(re.fullmatch(rb"--?dev(-connect|-consul|-vault)?(=(1|[tT].*))?", each) for each in arguments)
+        return "other"
+
+    def has_flag(name: bytes) -> bool:
+        return any(re.fullmatch(rb"--?%b(=(1|[tT].*))?" % name, each) for each in arguments)
+
+    if has_flag(rb"dev(-connect|-consul|-vault)?"):
+        return "dev"
+    # The oldest binaries, like stripped ones, do not tell their version.
+    if not any(arguments) or release(nomad_version(f"/proc/{pid}/exe")) >= _FIRST_WITH_STATE_DB:
+        return "other"
+    is_server = has_flag(b"server") or ProcFs().directory_of_open_file(pid, "/raft.db") is not None
+    return "old server" if is_server else "old client"
+
+
+def clients_without_state_db(kinds: Mapping[int, Kind], *, tasks_lack_a_client: bool) -> set[int]:
+    """Which of these agents are clients."""
+    clients = {pid for pid, kind in kinds.items() if kind in ("dev", "old client")}
+    return clients or {pid for pid, kind in kinds.items() if kind == "old server" and tasks_lack_a_client}
+
+
+def start_time(pid: int) -> float | None:
+    """In Unix seconds; None if the process has gone."""
+    try:
+        ticks = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+    except (OSError, IndexError):
+        return None
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:

@@ -1,155 +1,57 @@
-"""An allocation as state.db and the API both spell it, and the little that is kept of one.
-
-The structs name every field that is ever read. The decoder steps over the rest, secrets included, without
-making an object of it.
-"""
+"""The little that is kept of an allocation."""
 
 import re
-import struct
 import sys
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import lru_cache
 from types import ModuleType
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeVar, cast
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from allocscope.model.owner import Job
+from allocscope.nomad.task_events import RestartCause, last_restart_cause, only_failed_to_start
+from allocscope.nomad.templates import ConsulCalls
+from allocscope.nomad.wire import (
+    ENDED_SOMETIME,
+    ENDED_STATUSES,
+    NOT_ENDED,
+    WireAllocation,
+    WireEvent,
+    WireGroup,
+    WireHealth,
+    WireJob,
+    WireOldResources,
+    WireTask,
+    WireTaskResources,
+    WireTaskState,
+    unix_time,
+)
 
-ENDED_STATUSES = ("complete", "failed", "lost")
 JOB_TYPES = ("service", "batch", "system", "sysbatch")
 MAX_META_CHARACTERS = 256
-# A task that has not ended, and one that ended at an unknown time.
-NOT_ENDED, ENDED_SOMETIME = -1.0, 0.0
+# The block whose `health_check` has the agent poll Consul for an allocation, if it does.
+HealthPoll = Literal["", "deployment", "migrate"]
 
 _CHILD_ID = re.compile(r"(.+)/(?:periodic-\d+|dispatch-(?:.*-)?\d+-[0-9a-f]{8})", re.DOTALL)
-# Go's binary form of a time: a version, then seconds since the year 1 and nanoseconds.
-_GO_TIME = struct.Struct(">xxqi")
-_GO_EPOCH = 62_135_596_800
+_Value = TypeVar("_Value")
 
 
 class Inconsistent(Exception):
     """Nomad stores each name twice, and the two disagree."""
 
 
-class Present(Struct, frozen=True, gc=False):
-    """Something of which only the presence matters."""
-
-
-class WireTask(Struct, frozen=True, gc=False):
-    Name: str
-    Templates: tuple[Present, ...] | None = None
-
-
-class WireGroup(Struct, gc=False):
-    Name: str
-    Count: int = 0
-    Tasks: tuple[WireTask, ...] | None = None
-    Meta: Raw = Raw()
-
-
-class WireJob(Struct, gc=False):
-    Type: str
-    ID: str | None = None
-    Namespace: str = ""
-    ParentID: str | None = None
-    TaskGroups: list[WireGroup] | None = None
-    Meta: Raw = Raw()
-
-
-class WireCpu(Struct, frozen=True, gc=False):
-    CpuShares: int = 0
-    ReservedCores: tuple[int, ...] | None = None
-
-
-class WireMemory(Struct, frozen=True, gc=False):
-    MemoryMB: int = 0
-
-
-class WireTaskResources(Struct, frozen=True, gc=False):
-    Cpu: WireCpu
-    Memory: WireMemory
-
-    def of(self, task: str) -> "Task":
-        return Task(task, self.Cpu.CpuShares, self.Memory.MemoryMB, len(self.Cpu.ReservedCores or ()))
-
-
-class WireResources(Struct, gc=False):
-    Tasks: dict[str, WireTaskResources] | None = None
-
-
-class WireOldResources(Struct, frozen=True, gc=False):
-    CPU: int = 0
-    MemoryMB: int = 0
-
-    def of(self, task: str) -> "Task":
-        return Task(task, self.CPU, self.MemoryMB)
-
-
-class WireHealth(Struct, gc=False):
-    Healthy: bool | None = None
-
-
-class WireTaskState(Struct, gc=False):
-    State: str = ""
-    FinishedAt: Raw = Raw()
-
-    def ended_at(self) -> float:
-        if self.State != "dead":
-            return NOT_ENDED
-        text = bytes(self.FinishedAt)
-        try:
-            if text.startswith(b'"'):
-                return max(msgspec.json.decode(text, type=datetime).timestamp(), ENDED_SOMETIME)
-            seconds, nanoseconds = _GO_TIME.unpack_from(text)
-        except (ValueError, msgspec.DecodeError, struct.error):
-            return ENDED_SOMETIME
-        ended: float = seconds - _GO_EPOCH + nanoseconds / 1e9
-        return ended if 0 < ended < 2**33 else ENDED_SOMETIME
-
-
-class WireStub(Struct, gc=False):
-    """What the API's short form of an allocation has too."""
-
-    ID: str
-    JobID: str
-    TaskGroup: str
-    Namespace: str = ""
-    NodeName: str = ""
-    ClientStatus: str = ""
-    DesiredStatus: str = ""
-    CreateIndex: int = 0
-    ModifyIndex: int = 0
-    NextAllocation: str = ""
-    FollowupEvalID: str = ""
-    TaskStates: dict[str, WireTaskState] | None = None
-
-
-class WireAllocation(WireStub, gc=False):
-    Job: WireJob | None = None
-    PreviousAllocation: str = ""
-    DeploymentID: str = ""
-    DeploymentStatus: WireHealth | None = None
-    AllocatedResources: WireResources | None = None
-    TaskResources: dict[str, WireOldResources] | None = None
-
-    def job_name(self) -> str:
-        """The job's id, or for a periodic or dispatched child its parent's."""
-        parent = self.Job.ParentID if self.Job else None
-        if parent is None:
-            return parent_by_id(self.JobID)
-        if parent and not self.JobID.startswith(f"{parent}/") and _CHILD_ID.fullmatch(self.JobID):
-            raise Inconsistent
-        return parent or self.JobID
-
-
 class Task(NamedTuple):
     name: str
-    cpu_mhz: int
-    memory_mib: int
+    cpu_mhz: int = 0
+    memory_mib: int = 0
     cores: int = 0
+    memory_max_mib: int = 0
+    driver: str = ""
+    consul_calls: int = 0
+    # It has a template that comes from a file, and so may hold calls that are not counted.
+    has_template_file: bool = False
 
 
 class Spec(NamedTuple):
@@ -159,17 +61,37 @@ class Spec(NamedTuple):
     job_type: str
     meta: tuple[str, ...]
     tasks: tuple[Task, ...]
-    has_templates: bool
+    disk_mib: int
+
+
+class TaskState(NamedTuple):
+    running: bool = False
+    never_started: bool = False
+    restarts: int = 0
+    restart_cause: RestartCause = "other"
 
 
 class Allocation(Struct, frozen=True, gc=False):
     spec: Spec
-    # For each of the spec's tasks, the Unix time at which it ended.
+    # For each of the spec's tasks: its state, and the Unix time at which it ended.
+    states: tuple[TaskState, ...]
     ended: tuple[float, ...]
     live: bool
-    health_undecided: bool
+    health_poll: HealthPoll
+    node_id: str
     node_name: str
     create_index: int
+
+
+def parent_job(job_id: str, parent_id: str | None = None) -> str:
+    """The job that this one counts under: a periodic or dispatched child's parent, and otherwise itself.
+
+    `parent_id` is the job's ParentID. Only where that is not at hand does the shape of the id decide.
+    """
+    if parent_id is not None:
+        return parent_id or job_id
+    child = _CHILD_ID.fullmatch(job_id)
+    return child[1] if child else job_id
 
 
 class Digester:
@@ -179,40 +101,63 @@ class Digester:
         fields = {f"key{number}": key for number, key in enumerate(meta_keys)}
         meta = msgspec.defstruct("Meta", [(field, str | None, None) for field in fields], rename=fields)
         self._decode_meta = codec.Decoder(meta | None).decode
+        self._decode_events = codec.Decoder(list[WireEvent] | None).decode
+        self._consul_calls = ConsulCalls(codec.Decoder(str | None).decode)
         self._no_meta = ("",) * len(meta_keys)
 
     def digest(
         self, wire: WireAllocation, states: Mapping[str, WireTaskState], health: WireHealth | None
     ) -> Allocation:
-        spec = self._spec(wire)
+        job, group = _job_and_group(wire)
+        spec = self._spec(wire, job, group)
         # A lost allocation's tasks run until the client hears of it; a failed one may never have started any.
         over = wire.ClientStatus in ENDED_STATUSES and all(
             each.State != "running" for each in states.values()
         )
-        ended = []
-        for task in spec.tasks:
-            at = states[task.name].ended_at() if task.name in states else NOT_ENDED
-            ended.append(max(at, ENDED_SOMETIME) if over else at)
+        own = [states.get(task.name) or WireTaskState() for task in spec.tasks]
+        ended = tuple([max(each.ended_at(), ENDED_SOMETIME if over else NOT_ENDED) for each in own])
         live = NOT_ENDED in ended if ended else wire.ClientStatus not in ENDED_STATUSES
-        undecided = wire.DeploymentID != "" and (health is None or health.Healthy is None)
-        return Allocation(spec, tuple(ended), live, undecided, sys.intern(wire.NodeName), wire.CreateIndex)
-
-    def _spec(self, wire: WireAllocation) -> Spec:
-        job = wire.Job
-        namespace = wire.Namespace or "default"
-        if not job or job.ID not in (None, wire.JobID) or (job.Namespace or namespace) != namespace:
-            raise Inconsistent
-        for group in job.TaskGroups or ():
-            if group.Name == wire.TaskGroup:
-                break
-        else:
-            raise Inconsistent
-        meta = self._meta(job, group) if self._no_meta else ()
-        resources = (wire.AllocatedResources and wire.AllocatedResources.Tasks) or wire.TaskResources or {}
-        reserved = frozenset(resources.items())
-        return _shared_spec(
-            namespace, wire.job_name(), group.Name, job.Type, meta, group.Tasks or (), reserved
+        undecided = live and wire.DesiredStatus == "run" and (health is None or health.Healthy is None)
+        return Allocation(
+            spec,
+            _shared(tuple(map(self._state, own))),
+            ended,
+            live,
+            _health_poll(wire, job, group, own) if undecided else "",
+            sys.intern(wire.NodeID),
+            sys.intern(wire.NodeName),
+            wire.CreateIndex,
         )
+
+    def _spec(self, wire: WireAllocation, job: WireJob, group: WireGroup) -> Spec:
+        reserved = (wire.AllocatedResources and wire.AllocatedResources.Tasks) or wire.TaskResources or {}
+        tasks = tuple([self._task(task, reserved.get(task.Name)) for task in group.Tasks or ()])
+        if reserved and reserved.keys() != {task.name for task in tasks}:
+            raise Inconsistent
+        names = Job(wire.Namespace or "default", parent_job(wire.JobID, job.ParentID), group.Name)
+        meta = self._meta(job, group) if self._no_meta else ()
+        disk_mib = group.EphemeralDisk.SizeMB if group.EphemeralDisk else 0
+        return _shared(Spec(names, job.Type, meta, tasks, disk_mib))
+
+    def _task(self, task: WireTask, reserved: WireTaskResources | WireOldResources | None) -> Task:
+        if isinstance(reserved, WireTaskResources):
+            cpu, memory = reserved.Cpu, reserved.Memory
+            sizes = cpu.CpuShares, memory.MemoryMB, len(cpu.ReservedCores or ()), max(memory.MemoryMaxMB, 0)
+        else:
+            sizes = (reserved.CPU, reserved.MemoryMB, 0, 0) if reserved else (0, 0, 0, 0)
+        if not task.Templates:
+            return Task(task.Name, *sizes, task.Driver)
+        watching = [each for each in task.Templates if not each.Once]
+        from_file = any(each.SourcePath for each in watching)
+        return Task(task.Name, *sizes, task.Driver, self._consul_calls.count(watching), from_file)
+
+    def _state(self, state: WireTaskState) -> TaskState:
+        running = state.State == "running"
+        if not (state.Events and (state.Restarts or state.Failed)):
+            return TaskState(running)
+        events = self._decode_events(state.Events) or ()
+        never_started = not unix_time(state.StartedAt) and only_failed_to_start(events)
+        return TaskState(running, never_started, state.Restarts, last_restart_cause(events))
 
     def _meta(self, job: WireJob, group: WireGroup) -> tuple[str, ...]:
         values = self._no_meta
@@ -223,27 +168,48 @@ class Digester:
         return values
 
 
-def parent_by_id(job_id: str) -> str:
-    """For a job whose ParentID is not at hand: the parent that its id names, else the id."""
-    child = _CHILD_ID.fullmatch(job_id)
-    return child[1] if child else job_id
-
-
-@lru_cache(maxsize=256)
-def _shared_spec(
-    namespace: str,
-    job_name: str,
-    group_name: str,
-    job_type: str,
-    meta: tuple[str, ...],
-    wire_tasks: tuple[WireTask, ...],
-    resources: frozenset[tuple[str, WireTaskResources | WireOldResources]],
-) -> Spec:
-    """Worked out once for a task group, and for all the children of a periodic or dispatched job."""
-    reserved = {name: each.of(name) for name, each in resources}
-    names = [task.Name for task in wire_tasks]
-    if job_type not in JOB_TYPES or (reserved and reserved.keys() != set(names)):
+def _job_and_group(wire: WireAllocation) -> tuple[WireJob, WireGroup]:
+    job, namespace = wire.Job, wire.Namespace or "default"
+    if not job or job.ID not in (None, wire.JobID) or (job.Namespace or namespace) != namespace:
         raise Inconsistent
-    tasks = tuple([reserved[name] if reserved else Task(name, 0, 0) for name in names])
-    has_templates = any(task.Templates for task in wire_tasks)
-    return Spec(Job(namespace, job_name, group_name), job_type, meta, tasks, has_templates)
+    if job.ParentID and not wire.JobID.startswith(f"{job.ParentID}/") and _CHILD_ID.fullmatch(wire.JobID):
+        raise Inconsistent
+    for group in job.TaskGroups or ():
+        if group.Name == wire.TaskGroup and job.Type in JOB_TYPES:
+            return job, group
+    raise Inconsistent
+
+
+def _health_poll(
+    wire: WireAllocation, job: WireJob, group: WireGroup, states: Sequence[WireTaskState]
+) -> HealthPoll:
+    """The conditions of Nomad's health tracker, for an allocation whose health is not decided yet."""
+    declared = [(group.Services, True)]
+    declared += [
+        (task.Services, state.State == "running")
+        for task, state in zip(group.Tasks or (), states, strict=True)
+    ]
+    in_consul = [
+        (service, registered)
+        for services, registered in declared
+        for service in services or ()
+        if service.Provider != "nomad"
+    ]
+    if not (any(each.Checks for each, _ in in_consul) and any(registered for _, registered in in_consul)):
+        return ""
+    if wire.DeploymentID:
+        update = group.Update
+        return "deployment" if update and update.MaxParallel and update.HealthCheck == "checks" else ""
+    # From Nomad 0.8 on every service has a `migrate` block. A system job has none, and gets the default.
+    by_checks = group.Migrate.HealthCheck == "checks" if group.Migrate else job.Type == "system"
+    return "migrate" if by_checks and job.Type in ("service", "system") else ""
+
+
+def _shared(value: _Value) -> _Value:
+    """One object for equal values, of which thousands of allocations would each hold a copy."""
+    return cast(_Value, _first_equal(value))
+
+
+@lru_cache(maxsize=512)
+def _first_equal(value: object) -> object:
+    return value

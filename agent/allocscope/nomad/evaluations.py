@@ -6,20 +6,15 @@ Everything is judged afterwards, from Raft indexes: no poll sees a job that is p
 import sys
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from allocscope.nomad.allocation import (
-    ENDED_SOMETIME,
-    ENDED_STATUSES,
-    Inconsistent,
-    WireAllocation,
-    WireStub,
-    parent_by_id,
-)
-from allocscope.nomad.api import ApiError, Client, NotFound, Throttled, Unreachable, segment
+from allocscope.nomad.allocation import parent_job
+from allocscope.nomad.api import ApiError, Client, Forbidden, NotFound, Throttled, Unreachable, segment
+from allocscope.nomad.wire import ENDED_SOMETIME, ENDED_STATUSES, Present, WireAllocation, WireStub
 
 Allocs = Literal["terminal", "live", "system"]
 JobKey = tuple[str, str]
@@ -55,6 +50,15 @@ class Evaluation(Struct, gc=False):
             setattr(self, name, sys.intern(getattr(self, name)))
 
 
+class _Rows(NamedTuple):
+    """A node's newest evaluations."""
+
+    rows: list[Evaluation]
+    table_index: int
+    # Whether they reach back far enough.
+    complete: bool
+
+
 class _JobState(Struct, gc=False):
     CreateIndex: int = 0
     ModifyIndex: int = 0
@@ -81,13 +85,13 @@ class _JobHere(Struct, gc=False):
     missing: int
 
 
-class Findings(Struct):
+class EvaluationCounts(Struct):
     evaluations: Counter[tuple[str, str, Allocs]]
     revivals: Counter[JobKey]
     dropped: Counter[str]
 
     @classmethod
-    def empty(cls) -> "Findings":
+    def empty(cls) -> "EvaluationCounts":
         return cls(Counter(), Counter(), Counter())
 
 
@@ -102,20 +106,18 @@ class EvaluationLog:
         self._seen_index = _NEVER
         self._seen_time = int(since * 1e9)
         self._waiting: deque[tuple[str, list[Evaluation]]] = deque()
+        # What the servers have shown that they can do: list all namespaces at once, and newest first.
+        self._has_wildcard: bool | None = None
+        self._has_order = True
 
     @property
     def has_waiting_jobs(self) -> bool:
         return bool(self._waiting)
 
-    def count_new(self, client: Client, job_count: int) -> Findings:
-        """`job_count` is about how many jobs have allocations here, and so how large a burst is."""
-        found = Findings.empty()
-        rows, table_index, complete = self._fetch(client, SHORT_PAGE, 1, 1)
-        if not complete:
-            # With the burst before the new ones too, which tells whether the servers had finished it.
-            rows, table_index, complete = self._fetch(
-                client, min(MAX_PAGE, 200 + 4 * job_count), MAX_PAGES, 2
-            )
+    def count_new(self, client: Client, job_count: int, namespaces: Collection[str] = ()) -> EvaluationCounts:
+        """`job_count` is about how many jobs have allocations here, in `namespaces`."""
+        found = EvaluationCounts.empty()
+        rows, table_index, complete = self._look(client, job_count, namespaces)
         new = [row for row in rows if self._is_new(row)]
         needed = {(row.Namespace, row.JobID) for row in new if row.Type != "system"}
         jobs = self._jobs_here(client, needed) if needed else {}
@@ -129,7 +131,7 @@ class EvaluationLog:
             if row.Type != "system":
                 # The servers forget only allocations that have ended.
                 allocs = "live" if here and _covered(row, here.spans) else "terminal"
-            found.evaluations[row.Namespace, here.name if here else parent_by_id(row.JobID), allocs] += 1
+            found.evaluations[row.Namespace, here.name if here else parent_job(row.JobID), allocs] += 1
             if allocs == "terminal":
                 ended[key].append(row)
         self._sort_out(ended, jobs, rows, found)
@@ -141,7 +143,7 @@ class EvaluationLog:
             self._seen_index = max([table_index, *(row.CreateIndex for row in rows)])
         return found
 
-    def count_revivals(self, client: Client, found: Findings) -> None:
+    def count_revivals(self, client: Client, found: EvaluationCounts) -> None:
         """Asks the servers about a few of the jobs that are waiting for that."""
         for _ in range(min(JOBS_PER_ROUND, len(self._waiting))):
             name, evaluations = self._waiting[0]
@@ -158,33 +160,84 @@ class EvaluationLog:
     def _is_new(self, row: Evaluation) -> bool:
         return row.CreateIndex > self._seen_index or row.CreateTime > self._seen_time
 
-    def _fetch(
-        self, client: Client, per_page: int, max_pages: int, old_bursts: int
-    ) -> tuple[list[Evaluation], int, bool]:
-        """This node's newest rows, the table's index, and whether the rows reach back far enough."""
-        params = {
-            "namespace": "*",
-            "reverse": "true",
-            "per_page": str(per_page),
+    def _look(self, client: Client, job_count: int, namespaces: Collection[str]) -> _Rows:
+        if self._has_order and self._has_wildcard is not False:
+            rows = self._fetch(client, SHORT_PAGE, 1, 1)
+            if self._has_order and not rows.complete:
+                # With the burst before the new ones too, which tells whether the servers had finished it.
+                rows = self._fetch(client, min(MAX_PAGE, 200 + 4 * job_count), MAX_PAGES, 2)
+            if not self._has_wildcard:
+                everywhere = client.page("/v1/evaluations", Present, {"namespace": "*", "per_page": 1})
+                self._has_wildcard = bool(everywhere.value) or None
+            if self._has_order and self._has_wildcard:
+                return rows
+        # Servers before 1.2.4 take `*` for a namespace's name, and find nothing in it.
+        return self._fetch_whole(client, ["*"] if self._has_wildcard else sorted({"default", *namespaces}))
+
+    def _fetch_whole(self, client: Client, namespaces: Sequence[str]) -> _Rows:
+        """For servers before 1.3, which neither filter nor sort."""
+        rows: list[Evaluation] = []
+
+        def take(row: Evaluation) -> None:
+            if self._is_ours(row):
+                rows.append(row)
+            if len(rows) >= 2 * MAX_EVALUATIONS:
+                keep_newest()
+
+        def keep_newest() -> None:
+            rows.sort(key=lambda row: -row.CreateIndex)
+            del rows[MAX_EVALUATIONS:]
+
+        began = time.monotonic()
+        indexes = []
+        for namespace in namespaces:
+            try:
+                indexes.append(
+                    client.stream("/v1/evaluations", Evaluation, take, self._query(namespace)).last_index
+                )
+            except Forbidden:
+                # Later servers, too, leave out a namespace that the token may not read.
+                if not indexes and namespace == namespaces[-1]:
+                    raise
+        self.query_seconds = time.monotonic() - began
+        if rows and self._has_wildcard is None:
+            self._has_wildcard = False
+        keep_newest()
+        return _Rows(rows, min(indexes), len(rows) < MAX_EVALUATIONS)
+
+    def _query(self, namespace: str) -> dict[str, str]:
+        return {
+            "namespace": namespace,
             "filter": f'NodeID == "{self.node_id}" and TriggeredBy == "node-update"',
         }
+
+    def _is_ours(self, row: Evaluation) -> bool:
+        """Servers before 1.3 ignore the filter."""
+        return row.NodeID == self.node_id and row.TriggeredBy == "node-update"
+
+    def _fetch(self, client: Client, per_page: int, max_pages: int, old_bursts: int) -> _Rows:
+        params = self._query("*") | {"reverse": "true", "per_page": str(per_page)}
         rows: dict[str, Evaluation] = {}
         began = time.monotonic()
         for number, page in enumerate(client.pages("/v1/evaluations", Evaluation, params), 1):
             self.query_seconds = (time.monotonic() - began) / number
             # Some versions compare page tokens as text, and so begin again when an index gains a digit.
             repeats = bool(page.value) and all(row.ID in rows for row in page.value)
-            # Servers before 1.3 ignore the filter.
-            rows.update(
-                (row.ID, row)
-                for row in page.value
-                if row.NodeID == self.node_id and row.TriggeredBy == "node-update"
-            )
+            rows.update((row.ID, row) for row in page.value if self._is_ours(row))
+            if page.value:
+                self._has_wildcard = True
+                self._has_order = all(a.CreateIndex >= b.CreateIndex for a, b in pairwise(page.value))
             old = {row.CreateIndex for row in rows.values() if not self._is_new(row)}
             complete = not page.next_token or len(old) >= old_bursts
-            if complete or repeats or number >= max_pages or len(rows) >= MAX_EVALUATIONS:
+            if (
+                complete
+                or repeats
+                or not self._has_order
+                or number >= max_pages
+                or len(rows) >= MAX_EVALUATIONS
+            ):
                 break
-        return list(rows.values()), page.last_index, complete
+        return _Rows(list(rows.values()), page.last_index, complete)
 
     def _jobs_here(self, client: Client, needed: set[JobKey]) -> dict[JobKey, _JobHere]:
         jobs: dict[JobKey, _JobHere] = {}
@@ -194,10 +247,7 @@ class EvaluationLog:
             if key not in needed:
                 return
             if key not in jobs:
-                try:
-                    name = wire.job_name()
-                except Inconsistent:
-                    name = parent_by_id(wire.JobID)
+                name = parent_job(wire.JobID, wire.Job.ParentID if wire.Job else None)
                 # Only a child job is never registered anew, with other counts.
                 groups = wire.Job.TaskGroups if wire.Job and name != wire.JobID else None
                 jobs[key] = _JobHere(sys.intern(name), [], sum(group.Count for group in groups or ()))
@@ -214,7 +264,7 @@ class EvaluationLog:
         ended: dict[JobKey, list[Evaluation]],
         jobs: dict[JobKey, _JobHere],
         rows: list[Evaluation],
-        found: Findings,
+        found: EvaluationCounts,
     ) -> None:
         """A large burst is mostly of child jobs that ran only here, and those need no further request."""
         history: dict[JobKey, list[_Span]] = defaultdict(list)
@@ -222,7 +272,7 @@ class EvaluationLog:
             history[row.Namespace, row.JobID].append(_evaluation_span(row))
         for key, evaluations in ended.items():
             here = jobs.get(key)
-            name = here.name if here else parent_by_id(key[1])
+            name = here.name if here else parent_job(key[1])
             if here and here.missing == 0 and len(ended) > JOBS_PER_ROUND:
                 found.revivals[key[0], name] += sum(not _covered(each, history[key]) for each in evaluations)
             elif len(self._waiting) < MAX_WAITING_JOBS:

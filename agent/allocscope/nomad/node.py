@@ -1,15 +1,17 @@
 """What the API says about a node, and which capability each question needs."""
 
 import socket
+from collections import Counter
 from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from allocscope.nomad.allocation import Present
 from allocscope.nomad.api import ApiError, Client, Forbidden
+from allocscope.nomad.settings import DEFAULT_ADDRESS, Settings
+from allocscope.nomad.wire import Present
 
 
-class MissingCapability(ApiError):
+class MissingCapability(Forbidden):
     def __init__(self, client: Client, capability: str) -> None:
         self.capability = capability
         who = "the token is unknown or lacks" if client.settings.token else "a request without a token lacks"
@@ -57,6 +59,37 @@ class _Self(Struct):
     stats: _Stats | None = None
 
 
+class _Tags(Struct):
+    build: str = ""
+    region: str = ""
+
+
+class _Member(Struct):
+    Tags: _Tags
+    Status: str = ""
+
+
+class _Members(Struct):
+    ServerRegion: str = ""
+    Members: list[_Member] | None = None
+
+
+def is_unconfigured(settings: Settings, error: Exception, *, has_worked: bool = False) -> bool:
+    """Whether a request failed only because nobody has given us access, which is a choice and no fault."""
+    if isinstance(error, Forbidden):
+        # Nomad hands every task a workload identity, a JWT, whether or not a policy goes with it.
+        return not settings.token or (settings.token.count(".") == 2 and not has_worked)
+    untouched = settings.address == DEFAULT_ADDRESS and not settings.token
+    return isinstance(error, ApiError) and untouched and not has_worked
+
+
+def server_versions(client: Client) -> dict[str, int]:
+    """How many of the region's live servers run each version."""
+    reply = client.get("/v1/agent/members", _Members).value
+    live = (each.Tags for each in reply.Members or () if each.Status == "alive")
+    return Counter(tags.build[:40] for tags in live if tags.build and tags.region == reply.ServerRegion)
+
+
 def read_node(client: Client, node_id: str, index: int = 0, wait: float = 0) -> tuple[Node, int]:
     """The node and its index; given an index, once it has passed that or `wait` is over."""
     try:
@@ -84,7 +117,8 @@ def local_node_id(client: Client) -> tuple[str, bool]:
     node_id = agent.stats.client.node_id if agent.stats and agent.stats.client else ""
     if not node_id.replace("-", "").isalnum() or not node_id.isascii():
         raise ApiError(f"Nomad at {client.endpoint} is not a client", "set NOMAD_ADDR to this host's client")
-    return node_id, not (agent.config and agent.config.ACL) or agent.config.ACL.Enabled
+    # Before Nomad 0.7 there are no ACLs.
+    return node_id, not agent.config or bool(agent.config.ACL and agent.config.ACL.Enabled)
 
 
 def require_read_job(client: Client, namespace: str) -> None:

@@ -11,16 +11,10 @@ import msgspec
 from isal.isal_zlib import crc32
 from msgspec import Struct
 
-from allocscope.nomad.allocation import (
-    Allocation,
-    Digester,
-    Inconsistent,
-    WireAllocation,
-    WireHealth,
-    WireTaskState,
-)
+from allocscope.nomad.allocation import Allocation, Digester, Inconsistent
 from allocscope.nomad.bolt import Contents, Moved, Snapshot, Unreadable, root_page
 from allocscope.nomad.paths import ALLOC_ID
+from allocscope.nomad.wire import WireAllocation, WireHealth, WireTaskState
 
 Cause = Literal["task", "alloc"]
 
@@ -37,6 +31,10 @@ BATCH = 32
 _ALLOC_ID = re.compile(ALLOC_ID)
 _TASK_PREFIX = b"task-"
 _DAMAGE = (Unreadable, Inconsistent, msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class _Deleted(Exception):
+    """A late write, such as of `acknowledged_state`, makes a deleted allocation's bucket again, for good."""
 
 
 class _AllocValue(Struct, gc=False):
@@ -117,6 +115,13 @@ class StateDb:
 
         def visit(snapshot: Snapshot, alloc_id: str, value: bytes) -> _Reading | None:
             seen.add(alloc_id)
+            try:
+                return reread(snapshot, alloc_id, value)
+            except _Deleted:
+                seen.discard(alloc_id)
+                return None
+
+        def reread(snapshot: Snapshot, alloc_id: str, value: bytes) -> _Reading | None:
             known = self._buckets.get(alloc_id)
             if known is None or known.task_states is None or not (root := root_page(value)):
                 return self._read(snapshot, alloc_id, value)
@@ -153,7 +158,10 @@ class StateDb:
             return checksum not in self._peeked_leaves
 
         def visit(snapshot: Snapshot, alloc_id: str, value: bytes) -> _Reading | None:
-            return None if alloc_id in self._buckets else self._read(snapshot, alloc_id, value)
+            try:
+                return None if alloc_id in self._buckets else self._read(snapshot, alloc_id, value)
+            except _Deleted:
+                return None
 
         if self._scan(fd, visit, is_new):
             self._peeked_txid, self._peeked_leaves = txid, leaves
@@ -214,7 +222,9 @@ class StateDb:
         snapshot.trail.clear()
         try:
             own = snapshot.read(value)
-            wire = _decode_alloc(own.values.get(b"alloc", b"")).Alloc
+            if b"alloc" not in own.values:
+                raise _Deleted
+            wire = _decode_alloc(own.values[b"alloc"]).Alloc
             if alloc_id != wire.ID:
                 raise Inconsistent
             deploy = own.values.get(b"deploy_status")

@@ -35,6 +35,12 @@ def nomad_version(binary: str) -> str:
     return version.decode() if _VERSION.fullmatch(version) else ""
 
 
+def release(version: str) -> tuple[int, ...]:
+    """A version as numbers that can be compared; empty if it is unknown."""
+    match = _VERSION.match(version.removeprefix("v").encode())
+    return tuple(map(int, match[0].split(b"."))) if match else ()
+
+
 def _read_version(fd: int) -> bytes:
     header = os.pread(fd, _HEADER.size, 0)
     if not header.startswith(_ELF64_LITTLE_ENDIAN):

@@ -135,3 +135,23 @@ def test_counting_goes_on_after_the_servers_are_restored(nomad, look):
     nomad.index, nomad.evaluations = 10, []
     nomad.update_node()
     assert [look().evaluations.total() for _ in range(2)] == [1, 0]
+
+
+@pytest.mark.parametrize("has_wildcard", [False, True], ids=["before 1.2.4", "before 1.3"])
+def test_old_servers(nomad, has_wildcard):
+    nomad.has_wildcard, nomad.has_order = has_wildcard, False
+    nomad.add(finished(1, "a"), finished(2, "b", Namespace="other"))
+    client, log = Client(Settings(nomad.url)), EvaluationLog(NODE_ID, time.time())
+
+    def look():
+        return log.count_new(client, 2, ["other"]).evaluations
+
+    assert not look()
+    for _ in range(3):
+        for _ in range(300):
+            nomad.index += 1
+            nomad.evaluate("earlier", CreateTime=LONG_AGO * 10**9, NodeID="another node")
+        nomad.update_node()
+        nomad.requests.clear()
+        assert look() == {("default", "a", "terminal"): 1, ("other", "b", "terminal"): 1}
+    assert sum(each.path == "/v1/evaluations" for each in nomad.requests) == (1 if has_wildcard else 2)

@@ -1,77 +1,23 @@
-"""The test's own process stands in for the agent: it holds the lock on a made-up state.db."""
-
 import logging
 import os
 import socket
-import subprocess
 import sys
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from allocscope.errors import UserError
-from allocscope.inventory import node_watch as watch
-from allocscope.inventory import state_files as statedb
+from allocscope.inventory.state_files import RETIRE_SECONDS
 from allocscope.model import metrics
 from allocscope.model.owner import Owner
 from allocscope.nomad import complaints
 from allocscope.nomad.access import check_access
 from allocscope.nomad.agents import find_state_db
 from allocscope.nomad.version import nomad_version
-from tests.lab.fake_nomad_api import FakeNomad
 from tests.lab.fake_nomad_state import LONG_AGO, NODE_ID, SECRET, StateFile, alloc_id, allocation, listed
-from tests.lab.inventory import Driver
+from tests.lab.inventory import SPEED
 from tests.lab.support import wait_for
-
-# The API's pauses and waits pass this many times faster.
-SPEED = 200
-
-
-@pytest.fixture(autouse=True)
-def hurry(monkeypatch):
-    monkeypatch.setattr(statedb, "WALK_SECONDS", 0.05)
-    monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=lambda: time.monotonic() * SPEED))
-    sleep = watch.NodeWatch._sleep
-    monkeypatch.setattr(
-        watch.NodeWatch, "_sleep", lambda self, seconds, *rest: sleep(self, seconds / SPEED, *rest)
-    )
-
-
-@pytest.fixture
-def nomad():
-    with FakeNomad(SPEED) as nomad:
-        yield nomad
-
-
-@pytest.fixture
-def start(nomad):
-    drivers = []
-
-    def start(pids=None, address=nomad.url, **options):
-        environ = {"NOMAD_ADDR": address, "NOMAD_TOKEN": SECRET}
-        drivers.append(Driver([os.getpid()] if pids is None else pids, environ, **options))
-        return drivers[-1]
-
-    yield start
-    for driver in drivers:
-        driver.inventory.close()
-
-
-@pytest.fixture
-def idle_process():
-    processes = []
-
-    def spawn(*flags, **options):
-        argv = [sys.executable, "-S", "-c", "print(flush=True); input()", "agent", *flags]
-        processes.append(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options))
-        processes[-1].stdout.readline()
-        return processes[-1].pid
-
-    yield spawn
-    for process in processes:
-        process.communicate(b"\n")
 
 
 def warnings(caplog):
@@ -87,9 +33,7 @@ def let_pass(host, seconds):
 
 def test_metrics_from_state_db_alone(file, nomad, start, caplog):
     nomad.refuse = lambda request: 403
-    record = allocation(
-        1, 'we"b\n', tasks=("a", "b"), DeploymentID="d", job_fields={"Meta": {"cost-unit": "7"}}
-    )
+    record = allocation(1, 'we"b\n', tasks=("a", "b"), job_fields={"Meta": {"cost-unit": "7"}})
     file.put(record)
     file.put(allocation(2, "done", type="batch"), "dead")
     file.commit()
@@ -104,7 +48,6 @@ def test_metrics_from_state_db_alone(file, nomad, start, caplog):
     host.expect({"live": 1, "terminal": 1}, "allocations", "state")
     host.expect({"a": 100e6, "b": 100e6}, "task_cpu_reserved_hertz", "task")
     host.expect({'we"b\n': 128 << 20}, "job_task_memory_reserved_bytes", "nomad_job")
-    host.expect({(alloc_id(1), "deployment"): 1}, "alloc_consul_watch_info", "alloc_id", "reason")
     host.expect({(NODE_ID, "worker"): 1}, "node_info", "node_id", "node_name")
     host.expect(file.path.stat().st_size, "statedb_size_bytes")
     file.put(record, "dead")
@@ -120,12 +63,11 @@ def test_metrics_from_state_db_alone(file, nomad, start, caplog):
     assert "node:read" in line
 
 
-def test_allocation_collected_between_two_walks_is_named_and_then_forgotten(file, start, monkeypatch):
-    monkeypatch.setattr(statedb, "WALK_SECONDS", 1.5)
-    host = start()
+def test_allocation_collected_between_two_walks_is_named_and_then_forgotten(file, start):
+    host = start(pace={"walk_seconds": 1.5})
     file.put(allocation(1, "brief"))
     file.commit()
-    wait_for(lambda: host.inventory._files.changes, interval=0.005)
+    host.expect(1, "alloc_info")
     file.allocations.clear()
     file.commit()
     host.expect({"live": 0, "terminal": 0, "collected": 0}, "allocations", "state")
@@ -226,10 +168,10 @@ def test_two_clients_and_the_retirement_of_one(file, tmp_path, start, idle_proce
     host.pids = [os.getpid(), pid]
     host.expect({NODE_ID: 1, alloc_id("another node"): 1}, "node_info", "node_id")
     host.expect({"first": 1, "second": 1}, "alloc_info", "nomad_job")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(statedb, "RETIRE_SECONDS", 0)
-        host.pids = [os.getpid()]
-        host.expect({NODE_ID: 1}, "node_info", "node_id")
+    host.pids = [os.getpid()]
+    host.expect({NODE_ID: 1}, "client_info", "node_id")
+    host.skip(RETIRE_SECONDS + 1)
+    host.expect({NODE_ID: 1}, "node_info", "node_id")
     host.expect({"first": 100e6, "second": 0}, "job_task_cpu_reserved_hertz", "nomad_job")
 
 
@@ -273,10 +215,18 @@ def test_collected_allocations_and_the_core_clock(file, nomad, start):
     host.expect({"live": 0, "terminal": 1, "collected": 2}, "allocations", "state")
     host.expect(1, "alloc_info")
     host.expect(2250e6, "node_core_hertz")
-    host.executor_hertz = 3000 * 10**6
+    host.expect(
+        {("default", "web", "terminal"): 1, ("default", "web", "collected"): 2},
+        "ended_allocations",
+        "namespace",
+        "nomad_job",
+        "state",
+    )
+    host.expect({"1.4.9": 2}, "servers", "nomad_version")
+    host.executor_clocks.append((alloc_id(1), 3000 * 10**6))
     host.expect(3000e6, "node_core_hertz")
     flagged = start(core_mhz=1500.5)
-    flagged.executor_hertz = 3000 * 10**6
+    flagged.executor_clocks.append((alloc_id(1), 3000 * 10**6))
     flagged.expect(1500.5e6, "node_core_hertz")
 
 
@@ -325,16 +275,14 @@ def test_evals_switched_off(file, nomad, start):
 
 
 @pytest.mark.parametrize("status", [403, 429, 500, "slow"])
-def test_failing_api_costs_one_line_and_no_evaluation(file, nomad, start, caplog, monkeypatch, status):
+def test_failing_api_costs_one_line_and_no_evaluation(file, nomad, start, caplog, status):
     healed = threading.Event()
-    if status == "slow":
-        monkeypatch.setattr(watch, "TIMEOUT_SECONDS", 0.3)
     nomad.refuse = lambda request: None if healed.wait(None if status == "slow" else 0) else status
     nomad.add(listed(allocation(1), LONG_AGO))
     file.put(allocation(1), "dead")
     file.commit()
     began = time.monotonic()
-    host = start()
+    host = start(pace={"api_timeout_seconds": 0.3} if status == "slow" else {})
     host.until(lambda: not host.inventory.probes()["evals", "api"])
     nomad.update_node()
     assert let_pass(host, 120).sum("alloc_info") == 1
@@ -380,7 +328,7 @@ def test_namespace_that_is_left_out_in_silence_is_named(file, nomad, start, capl
     host.until(lambda: not host.inventory.probes()["evals", "api"])
     [line] = warnings(caplog)
     assert "read-job in the namespace 'hidden'" in line
-    results = check_access([os.getpid()], {"NOMAD_ADDR": nomad.url})
+    results = check_access([os.getpid()], {"NOMAD_ADDR": nomad.url, "NOMAD_TOKEN": SECRET}, {})
     assert [(each.name, each.ok) for each in results] == [
         ("state.db", True),
         ("api", False),
@@ -390,9 +338,9 @@ def test_namespace_that_is_left_out_in_silence_is_named(file, nomad, start, capl
 
 
 def test_check_without_a_client_or_with_bad_settings(file, nomad):
-    assert [each.ok for each in check_access([], {"NOMAD_ADDR": nomad.url})] == [None] * 3
+    assert [each.ok for each in check_access([], {"NOMAD_ADDR": nomad.url}, {})] == [None] * 3
     os.ftruncate(file.fd, 0)
-    assert [each.ok for each in check_access([os.getpid()], {"NOMAD_ADDR": "nonsense"})] == [False] * 3
+    assert [each.ok for each in check_access([os.getpid()], {"NOMAD_ADDR": "nonsense"}, {})] == [False] * 3
     assert not nomad.requests
 
 
@@ -413,12 +361,10 @@ def test_version_of_something_other_than_nomad(tmp_path):
     ] * 4
 
 
-def test_a_starting_process_cuts_the_pause_short(file, start, monkeypatch):
-    monkeypatch.setattr(statedb, "WALK_SECONDS", 3600)
-    monkeypatch.setattr(statedb, "PEEK_SECONDS", 3600)
+def test_a_starting_process_cuts_the_pause_short(file, start):
     file.put(allocation(1, "web"))
     file.commit()
-    host = start()
+    host = start(pace={"walk_seconds": 3600, "peek_seconds": 3600})
     host.expect({"web": 1}, "alloc_info", "nomad_job")
     file.put(allocation(2, "short", type="batch"))
     file.commit()

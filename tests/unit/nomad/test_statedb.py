@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from allocscope.nomad import statedb
-from allocscope.nomad.allocation import NOT_ENDED, Task
+from allocscope.nomad.allocation import Task
 from allocscope.nomad.bolt import Unreadable
 from allocscope.nomad.statedb import StateDb
+from allocscope.nomad.wire import NOT_ENDED
 from tests.lab import fake_nomad_state as fake
 from tests.lab.fake_nomad_state import LONG_AGO, SECRET, StateFile, alloc_id, allocation, encode
 
@@ -66,8 +67,7 @@ def test_what_is_kept(file):
     )
     record["Job"]["Meta"] |= {"team": "job", "tier": "1", "long": "x" * 1000}
     record["Job"]["TaskGroups"][0]["Meta"] = {"team": "group"}
-    record["Job"]["TaskGroups"][0]["Tasks"][1]["Templates"] = [{"EmbeddedTmpl": SECRET}]
-    record["DeploymentID"] = "d"
+    record["Job"]["TaskGroups"][0]["Tasks"][1]["Templates"] = [{"EmbeddedTmpl": f'{{{{key "{SECRET}"}}}}'}]
     file.put(record)
     file.allocations[record["ID"]][b"task-a"] = fake.task_bucket("dead")
     file.commit()
@@ -75,14 +75,26 @@ def test_what_is_kept(file):
     kept = db.allocations[record["ID"]]
     assert kept.spec.job == ("n", "etl", "group")
     assert kept.spec.meta == ("group", "1", "", "x" * 256)
-    assert kept.spec.tasks == (Task("a", 100, 64), Task("b", 100, 64))
+    assert kept.spec.tasks == (
+        Task("a", 100, 64, driver="exec"),
+        Task("b", 100, 64, driver="exec", consul_calls=1),
+    )
     assert (kept.ended, kept.live) == ((LONG_AGO, NOT_ENDED), True)
-    assert kept.spec.has_templates
-    assert kept.health_undecided
     assert SECRET not in repr(vars(db))
-    file.allocations[record["ID"]][b"deploy_status"] = encode({"DeploymentStatus": {"Healthy": False}})
+
+
+@pytest.mark.parametrize("left", [{b"acknowledged_state": b"\x80"}, {b"task-main": fake.task_bucket("dead")}])
+def test_bucket_made_again_after_its_deletion_is_no_allocation(file, left):
+    expected = fill(file, 2)
+    db = walked(file)
+    db.take_changes()
+    del expected[alloc_id(0)]
+    file.allocations |= {alloc_id(0): left, alloc_id(7): left}
     file.commit()
-    assert not walked(file, db).allocations[record["ID"]].health_undecided
+    db.peek(file.fd)
+    assert walked(file, db).take_changes() == statedb.Changes([(alloc_id(0), None)])
+    for each in (db, walked(file)):
+        assert (names(each), each.damaged) == (expected, set())
 
 
 def test_layout_of_nomad_0_9(new_file):
@@ -93,7 +105,10 @@ def test_layout_of_nomad_0_9(new_file):
     file.put(record, "dead")
     file.commit()
     [kept] = walked(file).allocations.values()
-    assert (kept.spec.job, kept.spec.tasks) == (("default", "cron", "group"), (Task("main", 500, 256),))
+    assert (kept.spec.job, kept.spec.tasks) == (
+        ("default", "cron", "group"),
+        (Task("main", 500, 256, driver="exec"),),
+    )
     assert not kept.live
 
 
@@ -137,7 +152,8 @@ def test_rewrites_and_their_causes(file):
     del file.allocations[alloc_id(2)]
     file.commit()
     changes = walked(file, db).take_changes()
-    assert (changes.rewrites, changes.allocations) == ([(alloc_id(9), "task")], [(alloc_id(2), None)])
+    assert changes.rewrites == [(alloc_id(9), "task")]
+    assert changes.allocations == [(alloc_id(9), db.allocations[alloc_id(9)]), (alloc_id(2), None)]
 
 
 @pytest.mark.parametrize("state", ["running", "dead"])
@@ -174,7 +190,7 @@ def test_children_of_a_job_share_a_spec_unless_they_differ(file):
     file.commit()
     first, second, larger = (walked(file).allocations[alloc_id(number)].spec for number in range(3))
     assert first is second
-    assert (first.tasks, larger.tasks) == ((Task("main", 100, 64),), (Task("main", 100, 65),))
+    assert [task.memory_mib for task in first.tasks + larger.tasks] == [64, 65]
 
 
 def test_change_is_seen_when_the_root_returns_to_its_page(file):
@@ -192,22 +208,19 @@ def test_change_is_seen_when_the_root_returns_to_its_page(file):
     assert not db.allocations[alloc_id(0)].live
 
 
-def test_only_what_changed_is_decoded(file, monkeypatch):
+def test_only_what_changed_is_decoded(file):
     fill(file, 100, "dead")
     for number in range(100, 120):
         file.put(allocation(number))
     file.commit()
     db = walked(file)
-    decoded = []
-    decode = statedb._decode_alloc
-    monkeypatch.setattr(statedb, "_decode_alloc", lambda value: decoded.append(1) or decode(value))
     for number in range(100):
-        snapshot(file, alloc_id(number))
+        file.allocations[alloc_id(number)][b"alloc"] = b"not msgpack" * 300
     file.commit()
     file.put(allocation(100), "pending")
     file.commit()
     assert Counter(cause for _, cause in rewrites(file, db)) == {"alloc": 100, "task": 1}
-    assert len(decoded) == 1
+    assert not db.damaged
 
 
 def test_peek_names_an_allocation_that_no_walk_sees(file):

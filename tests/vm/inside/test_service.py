@@ -102,7 +102,7 @@ def test_token_comes_from_the_credential(machine):
     cluster.run(jobs.batch("finished"))
     token = cluster.create_token((SHIPPED / "allocscope.policy.hcl").read_text())
     agent = Unit(machine)
-    agent.expect(0, "probe_up", probe="evals")
+    agent.expect(1, "unmeasured_info", metric="node_update_evals_total")
     agent.token = token
     agent.restart()
     agent.expect(1, "probe_up", probe="evals")
