@@ -1,0 +1,40 @@
+"""The runbook's limits and causes are the code's. After changing one, run this file with --regenerate."""
+
+import re
+from pathlib import Path
+
+from allocscope.findings.kinds import KINDS
+
+RUNBOOK = Path(__file__).parents[2] / "docs/runbook.md"
+RULE = re.compile(r"(^## (\S+)\n(?:(?!^## ).)*?<!-- rule -->\n).*?(<!-- end -->)", re.MULTILINE | re.DOTALL)
+
+
+def tables(kind):
+    def alert(cause):
+        return (
+            "at once"
+            if cause in kind.events
+            else "after " + re.sub(r"m$", " min", kind.alert_after).replace("h", " h")
+        )
+
+    lines = [
+        "",
+        "| Limit | Default | Counts |",
+        "|---|---|---|",
+        *(f"| `{limit.name}` | {limit.default:.12g} | {limit.meaning} |" for limit in kind.limits),
+        "",
+        "| Cause | Meaning | Alerts |",
+        "|---|---|---|",
+        *(f"| `{cause}` | {meaning} | {alert(cause)} |" for cause, meaning in kind.causes.items()),
+        "",
+    ]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def test_each_kind_has_a_section_with_its_limits_and_causes(request):
+    text = RUNBOOK.read_text()
+    assert sorted(match[2] for match in RULE.finditer(text)) == sorted(KINDS)
+    expected = RULE.sub(lambda match: match[1] + tables(KINDS[match[2]]) + match[3], text)
+    if request.config.getoption("--regenerate"):
+        RUNBOOK.write_text(expected)
+    assert RUNBOOK.read_text() == expected
