@@ -19,6 +19,8 @@ from allocscope.attribution.ledger import Ledger
 from allocscope.attribution.registry import Registry
 from allocscope.errors import UserError
 from allocscope.exporter.render import process_figures, render_ledger, render_process
+from allocscope.findings.tuning import Tuning
+from allocscope.findings.watch import Watch
 from allocscope.history.reading import Reading
 from allocscope.history.recorder import Recorder
 from allocscope.inventory.inventory import Inventory
@@ -56,12 +58,16 @@ class Collector:
     """Raises UserError if nothing can run. A single probe that cannot shows in `probes`."""
 
     def __init__(self, settings: Settings, *, keeps_history: bool = False) -> None:
+        tuning = Tuning.from_flags(settings.finding_limits, settings.finding_silences)
         host.require_all()
+        self.watch = Watch(tuning, os.uname().release, time.monotonic())
         self._start_time = time.time()
         self._lock = threading.Lock()
         self.ledger = Ledger()
         self.registry = Registry(self.ledger)
         self._supervisor = Supervisor()
+        # Apart from the signals' supervisor, which is used under the lock.
+        self._rules = Supervisor()
         self._enabled = [name for name in SIGNALS if name in settings.collectors]
         self.signals: dict[str, Signal] = {}
         self._dropped: dict[str, int] = {}
@@ -84,6 +90,7 @@ class Collector:
             directory = settings.history_directory if keeps_history else None
             self.history = Recorder(self.ledger, directory, settings.history_bytes)
             cleanup.callback(self.history.close)
+            self._publish_findings()
             self._read()
             self._cleanup = cleanup.pop_all()
         allocator.trim()
@@ -145,6 +152,18 @@ class Collector:
                     self.last_tick = now
                     self._tick(now)
                     on_tick()
+            if now >= self.watch.due:
+                self._judge(now)
+
+    def _judge(self, now: float) -> None:
+        """The rules read only what was recorded, so no scrape waits for them."""
+        self._rules.run("findings", "judge", partial(self.watch.judge, self.history.window, now))
+        with self._lock:
+            self._publish_findings()
+
+    def _publish_findings(self) -> None:
+        for metric, rows in self.watch.rows().items():
+            self.ledger.replace(metric, rows)
 
     def _load_signals(self, context: Context, cleanup: contextlib.ExitStack) -> None:
         def load(name: str) -> None:
