@@ -1,18 +1,27 @@
-/* CPU, disk and OOM kills. Each thread remembers what has been charged; a walk and its end add the rest. */
-enum { CPU, WAIT, DISK_READ, DISK_WRITTEN, OOM_KILLS };
-#define COLUMNS 5
+/*
+ * CPU, disk, major faults and OOM kills. Each thread remembers what has been charged; a walk and its end add the
+ * rest. The same walk takes the census.
+ */
+enum { CPU, WAIT, DISK_READ, DISK_WRITTEN, OOM_KILLS, MAJOR_FAULTS, CPU_BESIDE_TASK };
+#define COLUMNS 7
 #define MAX_ROWS 16384
 #include "census.h"
 #include "counts.h"
 
 struct settings {
 	u64 start; /* of allocscope, on the monotonic clock */
+	u64 page_size;
 };
 SETTINGS(struct settings settings);
+
+struct task_struct___faults {
+	unsigned long maj_flt;
+} __attribute__((preserve_access_index));
 
 struct charged {
 	struct row usage;
 	u32 owner; /* a host process's name cannot be read any more when it is freed */
+	u32 is_beside_task;
 };
 TASK_STORAGE(charges, struct charged);
 
@@ -21,6 +30,8 @@ TASK_STORAGE(charges, struct charged);
 INLINE void read_usage(struct row *usage, struct task_struct *task)
 {
 	*usage = (struct row){ .column[CPU] = task->se.sum_exec_runtime };
+	usage->column[CPU_BESIDE_TASK] = usage->column[CPU];
+	usage->column[MAJOR_FAULTS] = ((struct task_struct___faults *)task)->maj_flt;
 	if (FIELD_EXISTS(struct task_struct, sched_info.run_delay))
 		usage->column[WAIT] = task->sched_info.run_delay;
 	if (FIELD_EXISTS(struct task_io_accounting, read_bytes)) {
@@ -37,6 +48,8 @@ INLINE void charge_difference(struct task_struct *task, struct charged *charged)
 	struct row usage, *row = NULL;
 
 	read_usage(&usage, task);
+	if (!charged->is_beside_task)
+		usage.column[CPU_BESIDE_TASK] = 0;
 #pragma unroll
 	for (u32 column = 0; column < COLUMNS; column++) {
 		u64 *cell = &charged->usage.column[column], before = *cell, now = usage.column[column];
@@ -68,8 +81,23 @@ INLINE void charge(struct task_struct *task, bool may_be_asleep)
 		/* Most threads have slept since the last walk. */
 		return;
 	}
-	charged->owner = owner_of(task);
+	charged->owner = usage_owner_of(task);
+	charged->is_beside_task = ROLE_OF(charged->owner) == TASK && is_beside_task(task);
 	charge_difference(task, charged);
+}
+
+/* A zombie counts for the parent that has not waited for it. That alone earns no host command a name. */
+INLINE u32 owner_of_parent(struct task_struct *task)
+{
+	struct task_struct *parent = task->real_parent;
+	struct identity *identity = bpf_task_storage_get(&identities, parent, NULL, 0);
+	struct word command;
+
+	if (identity && identity->owner)
+		return identity->owner;
+	read_command(&command, parent);
+	u32 *named = bpf_map_lookup_elem(&host_names, &command);
+	return named ? *named : OTHER_HOST_PROCESSES;
 }
 
 SEC("iter/task")
@@ -77,11 +105,49 @@ int take_census(struct bpf_iter__task *context)
 {
 	struct task_struct *task = context->task;
 
-	if (!task)
+	/* A thread that has never run may be getting its owner just now, and only one of us could make its storage. */
+	if (!task || !task->se.sum_exec_runtime)
 		return 0;
 	charge(task, true);
-	if (stands_for_process(task))
-		count_process(task, owner_of(task));
+	if (stands_for_process(task)) {
+		struct headcount *count = count_process(task, usage_owner_of(task));
+
+		if (!count)
+			return 0;
+		/* A first thread that has ended stays on the list. */
+		count->threads += threads_of(task) - (task->pid != task->tgid);
+		count_open_files(count, task);
+		if (owns_memory(task))
+			count_memory(count, task, settings.page_size);
+	} else if (is_zombie(task)) {
+		struct headcount *count = headcount_of(owner_of_parent(task));
+
+		if (count)
+			count->zombies++;
+	}
+	return 0;
+}
+
+struct address_space_size {
+	u64 anon, shared;
+	u32 owner, pid;
+};
+SHARED(address_space_size);
+
+SEC("iter/task")
+int list_address_spaces(struct bpf_iter__task *context)
+{
+	struct task_struct *task = context->task;
+
+	if (!task || !stands_for_process(task) || !owns_memory(task))
+		return 0;
+	struct address_space_size size = {
+		.anon = PAGES(task->mm, MM_ANONPAGES) * settings.page_size,
+		.shared = PAGES(task->mm, MM_SHMEMPAGES) * settings.page_size,
+		.owner = usage_owner_of(task),
+		.pid = task->pid,
+	};
+	bpf_seq_write(context->meta->seq, &size, sizeof(size));
 	return 0;
 }
 

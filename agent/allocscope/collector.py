@@ -32,7 +32,10 @@ from allocscope.model.metrics import Level, Metric
 from allocscope.model.owner import Owner
 from allocscope.settings import Settings, from_arguments
 from allocscope.signals.census import Census
+from allocscope.signals.cgroups import Cgroups
+from allocscope.signals.holdings import Holdings
 from allocscope.signals.owners import Owners
+from allocscope.signals.shared_pages import SharedPages
 from allocscope.signals.signal import Context, Signal, signal_named
 from allocscope.signals.supervisor import Supervisor
 from allocscope.signals.usage import Usage
@@ -183,7 +186,14 @@ class Collector:
         probe, usage = self._owners.probe, self.signals.get(Usage.name)
         walk = usage.walk if isinstance(usage, Usage) else probe.iterator("take_census")
         self._walker = usage.name if usage else "owners"
-        self._census = Census(probe.map("census"), walk, self.registry, memory=usage is not None)
+        self._census = Census(probe.map("census"), walk, self.registry, self._holdings())
+
+    def _holdings(self) -> Holdings | None:
+        usage, cgroups = self.signals.get(Usage.name), self.signals.get(Cgroups.name)
+        if not isinstance(usage, Usage):
+            return None
+        cgroup_use = cgroups.memory_use if isinstance(cgroups, Cgroups) else lambda _: None
+        return Holdings(self.registry, SharedPages(usage.list_address_spaces, cgroup_use))
 
     def _name_processes(self) -> None:
         self._supervisor.run("owners", "name new processes", self._owners.name_new_processes)
@@ -220,7 +230,9 @@ class Collector:
         run("owners", "review owners", partial(self._owners.review, census.oldest_pids))
         for name, signal in self.signals.items():
             run(name, "read", signal.read)
+        run(self._walker, "sum the processes", census.publish_holdings)
         run("owners", "list the processes", partial(census.publish, self._inventory.ended_for))
+        run("owners", "explain orphans", partial(self._owners.launches.explain_orphans, census.orphans))
         if now - self._last_sweep >= SWEEP_SECONDS:
             self._last_sweep = now
             self._sweep()

@@ -33,7 +33,7 @@ def _shrink(*tables: dict[Any, Any]) -> None:
 class Sums:
     """One owned metric at its three levels."""
 
-    __slots__ = ("cells", "job", "metric", "node", "owner")
+    __slots__ = ("cells", "job", "job_cells", "metric", "node", "owner")
 
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
@@ -41,6 +41,8 @@ class Sums:
         self.owner: Series = {}
         self.job: Series = {}
         self.node: Series = {}
+        # How many cells have added to each job's series and have not been released.
+        self.job_cells: dict[bytes, int] = {}
 
 
 class Total:
@@ -78,14 +80,14 @@ class JobAccount:
 
     def __init__(self, job: Job, now: float) -> None:
         self.labels = label_text(Job._fields, job)
-        self.cells: list[tuple[Series, bytes]] = []
+        self.cells: list[tuple[Sums, bytes]] = []
         self.last_active = now
 
 
 class Cell:
     """One owner's series of one metric, with the keys of the job and node series that it adds to."""
 
-    __slots__ = ("job_key", "key", "node_key", "owner_key", "sums", "unplaced")
+    __slots__ = ("holders", "job_key", "key", "node_key", "owner_key", "sums", "unplaced")
 
     def __init__(self, sums: Sums, key: bytes, node_key: bytes) -> None:
         self.sums = sums
@@ -93,7 +95,7 @@ class Cell:
         self.node_key = node_key
         self.owner_key: bytes | None = None
         self.job_key: bytes | None = None
-        self.unplaced = 0
+        self.unplaced = self.holders = 0
 
     def add(self, amount: int) -> None:
         sums = self.sums
@@ -154,14 +156,14 @@ class Ledger:
         if values == before:
             return
         for owner, value in values.items() - before.items():
-            cell = self.cell(self.account(owner), metric)
-            if not cell.owner_key and owner not in before:
-                self._link_owner(cell, owner)
+            account = self.account(owner)
+            cell = self.cell(account, metric) if owner in before else self.hold(account, metric)
             cell.add(value - before.get(owner, 0))
         for owner in before.keys() - values.keys():
-            cell = self.cell(self.account(owner), metric)
+            account = self.account(owner)
+            cell = self.cell(account, metric)
             cell.add(-before[owner])
-            self._unlink_owner(cell)
+            self.release(account, cell)
         self._gauges[metric] = dict(values)
 
     def count(self, metric: Metric, amount: int, *labels: str) -> None:
@@ -249,6 +251,31 @@ class Ledger:
             self._link_job(cell, account.job)
         return cell
 
+    def hold(self, account: Account, metric: Metric) -> Cell:
+        """A gauge's series, which is served until all that hold it have released it."""
+        cell = self.cell(account, metric)
+        cell.holders += 1
+        return cell
+
+    def release(self, account: Account, cell: Cell) -> None:
+        """The job's sum goes with its last part: what has ended is not at zero, but absent."""
+        cell.holders -= 1
+        if cell.holders:
+            return
+        sums = cell.sums
+        del sums.cells[cell.key]
+        account.cells.remove(cell)
+        self._unlink_owner(cell)
+        if cell.job_key and account.job:
+            sums.job_cells[cell.job_key] -= 1
+            if not sums.job_cells[cell.job_key]:
+                account.job.cells.remove((sums, cell.job_key))
+                self._unlink_job(sums, cell.job_key)
+
+    def by_owner(self, metric: Metric) -> Mapping[bytes, int]:
+        """What an owned metric stands at, by `Account.labels`."""
+        return self.owned[metric].owner if metric in self.owned else {}
+
     def expire(self) -> None:
         now = self.clock()
         gauged = {owner for values in self._gauges.values() for owner in values}
@@ -269,9 +296,8 @@ class Ledger:
         for job, job_account in list(self._jobs.items()):
             if now - job_account.last_active >= JOB_LINGER_SECONDS:
                 del self._jobs[job]
-                self._job_series -= len(job_account.cells)
-                for series, key in job_account.cells:
-                    del series[key]
+                for sums, key in job_account.cells:
+                    self._unlink_job(sums, key)
         self._expire_job_counters(now)
         self._keys.clear()
 
@@ -283,7 +309,7 @@ class Ledger:
     def compact(self) -> None:
         _shrink(self._accounts, self._accounts_of, self._jobs, *self._tables)
         for sums in self.owned.values():
-            _shrink(sums.cells, sums.owner, sums.job)
+            _shrink(sums.cells, sums.owner, sums.job, sums.job_cells)
 
     def _expire_job_counters(self, now: float) -> None:
         if not self._job_counters:
@@ -306,7 +332,10 @@ class Ledger:
         names = cell.sums.metric.owner_labels
         cell.owner_key = cell.key
         if names != OWNER_LABELS:
-            cell.owner_key = label_text(names, [getattr(owner, name) for name in names])
+            detail = b"".join(cell.node_key.partition(b",")[1:])
+            cell.owner_key = self._shared(
+                label_text(names, [getattr(owner, name) for name in names]) + detail
+            )
         cell.sums.owner[cell.owner_key] = 0
         self._owner_series += 1
 
@@ -317,17 +346,22 @@ class Ledger:
             self._owner_series -= 1
 
     def _link_job(self, cell: Cell, job: JobAccount) -> None:
-        series = cell.sums.job
+        sums, series = cell.sums, cell.sums.job
         key = self._shared(b"%b,%b" % (job.labels, cell.node_key))
         if key not in series:
             if self._job_series >= MAX_JOB_SERIES:
                 self.drop("series")
                 return
-            series[key] = 0
-            job.cells.append((series, key))
+            series[key] = sums.job_cells[key] = 0
+            job.cells.append((sums, key))
             self._job_series += 1
         series[key] += cell.unplaced
+        sums.job_cells[key] += 1
         cell.job_key, cell.unplaced = key, 0
+
+    def _unlink_job(self, sums: Sums, key: bytes) -> None:
+        del sums.job[key], sums.job_cells[key]
+        self._job_series -= 1
 
     def _close(self, account: Account) -> None:
         owner = account.owner

@@ -345,7 +345,7 @@ OPEN_FILES_LIMIT = _owned(
 
 
 def _of_cgroup(name: str, kind: Kind, text: str, *labels: str, unit: Unit = "") -> Metric:
-    return _owned(name, kind, text, *labels, unit=unit, by=TASK_LABELS)
+    return _owned(name, kind, text, *labels, unit=unit, probe="cgroups", by=TASK_LABELS)
 
 
 MEMORY_WORKING_SET = _of_cgroup(
@@ -395,18 +395,25 @@ PRESSURE = _of_cgroup(
     unit="seconds",
 )
 
-HOST_CORES = _plain("host_cores", "gauge", "The host's online CPUs.")
-HOST_THREAD_LIMIT = _plain("host_thread_limit", "gauge", "How many threads the kernel allows on the host.")
+HOST_CORES = _plain("host_cores", "gauge", "The host's online CPUs.", probe="host")
+HOST_THREAD_LIMIT = _plain(
+    "host_thread_limit", "gauge", "How many threads the kernel allows on the host.", probe="host"
+)
 HOST_CPU_SECONDS = _plain(
     "host_cpu_seconds_total",
     "counter",
     "Time of all the host's CPUs; mode is busy, idle, iowait or steal.",
     "mode",
     unit="seconds",
+    probe="host",
 )
-HOST_MEMORY = _plain("host_memory_bytes", "gauge", "The host's memory.", unit="bytes")
+HOST_MEMORY = _plain("host_memory_bytes", "gauge", "The host's memory.", unit="bytes", probe="host")
 HOST_MEMORY_AVAILABLE = _plain(
-    "host_memory_available_bytes", "gauge", "Memory that can be had without swapping.", unit="bytes"
+    "host_memory_available_bytes",
+    "gauge",
+    "Memory that can be had without swapping.",
+    unit="bytes",
+    probe="host",
 )
 HOST_PRESSURE = _plain(
     "host_pressure_seconds_total",
@@ -414,11 +421,13 @@ HOST_PRESSURE = _plain(
     "Time in which some or all (full) of the host's threads were stalled on cpu, memory or io.",
     *("resource", "extent"),
     unit="seconds",
+    probe="host",
 )
+NO_PRESSURE = "this kernel does not track pressure (PSI)"
 
 
 def _of_disk(name: str, kind: Kind, text: str, unit: Unit = "") -> Metric:
-    return _plain(name, kind, text, "directory", "device", unit=unit)
+    return _plain(name, kind, text, "directory", "device", unit=unit, probe="disks")
 
 
 DISK_SIZE = _of_disk(
@@ -432,6 +441,7 @@ DISK_APPENDED = _owned(
     "counter",
     "Bytes by which files grew on the filesystem of Nomad's allocations. Deleting takes nothing off.",
     unit="bytes",
+    probe="disks",
 )
 DISK_BUSY = _of_disk(
     "disk_busy_seconds_total", "counter", "Time in which its device had a request in flight.", "seconds"

@@ -1,0 +1,71 @@
+"""What each owner's live processes hold: memory, threads and open files."""
+
+from collections.abc import Mapping
+
+from allocscope.attribution.levels import Levels, Values
+from allocscope.attribution.registry import Registry
+from allocscope.kernel.layouts.usage import HEADCOUNT, Headcount
+from allocscope.model import metrics
+from allocscope.model.owner import Role
+from allocscope.signals.shared_pages import SharedPages
+
+_METRICS = (
+    metrics.PROCESSES,
+    metrics.THREADS,
+    metrics.OPEN_FILES,
+    metrics.MEMORY_RSS,
+    metrics.MEMORY_ANON,
+    metrics.MEMORY_SHARED,
+    metrics.MEMORY_SWAP,
+    metrics.ZOMBIES,
+    metrics.OPEN_FILES_LIMIT,
+)
+# Nearly always zero, so only the node's sums say so. For an owner, `processes` shows that they were measured.
+_SPARSE = (metrics.MEMORY_SHARED, metrics.MEMORY_SWAP, metrics.ZOMBIES)
+_NOTABLE_SHARE_OF_FILE_LIMIT = 0.1
+
+
+class Holdings:
+    def __init__(self, registry: Registry, shared_pages: SharedPages) -> None:
+        self._registry = registry
+        self._shared_pages = shared_pages
+        self._levels = Levels(registry.ledger, _METRICS)
+        # Each id's last headcount and account, so that an idle owner costs two comparisons.
+        self._seen: Mapping[int, object] = {}
+        self._roles: set[str] = set()
+
+    def publish(self, owner_ids: list[int], headcounts: bytes) -> None:
+        identities, before, shared_pages = self._registry.identities, self._seen, self._shared_pages
+        accounts = [identities[each].account or self._registry.resolve(each).account for each in owner_ids]
+        seen = dict(
+            zip(owner_ids, zip(accounts, HEADCOUNT.iter_unpack(headcounts), strict=True), strict=True)
+        )
+        for owner_id in before.keys() - seen.keys():
+            self._levels.remove(owner_id)
+            shared_pages.forget(owner_id)
+        shared_pages.begin_reading()
+        for owner_id, state in seen.items():
+            if state != before.get(owner_id) or owner_id in shared_pages.sharing:
+                account, count = state[0], Headcount._make(state[1])
+                if account and count.processes:
+                    self._levels.set(owner_id, account, self._values(owner_id, count))
+                    if account.owner.role not in self._roles:
+                        self._serve_zeros(account.owner.role)
+                else:
+                    self._levels.remove(owner_id)
+        self._seen = seen
+
+    def _values(self, owner_id: int, count: Headcount) -> Values:
+        anon, shared = self._shared_pages.count_once(owner_id, count)
+        near_limit = count.fullest_files >= _NOTABLE_SHARE_OF_FILE_LIMIT * count.fullest_limit
+        return (
+            *(count.processes, count.threads, count.open_files, count.rss, anon),
+            *(shared or None, count.swap or None, count.zombies or None),
+            count.fullest_limit if near_limit else None,
+        )
+
+    def _serve_zeros(self, role: Role) -> None:
+        self._roles.add(role)
+        ledger = self._registry.ledger
+        for metric in _SPARSE:
+            ledger.cell(ledger.unnamed(role), metric)

@@ -1,0 +1,167 @@
+"""Memory, throttling, processes, disks and the host, against the kernel's files and what the tasks did."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.lab import cgroups, jobs, shell_task
+from tests.lab.agent import Allocscope
+from tests.lab.nomad import Cluster
+from tests.lab.shell_task import MB, ShellTask
+from tests.lab.support import wait_for
+
+DRIVERS = ("raw_exec", "exec")
+
+
+class Site:
+    def __init__(self, lab):
+        self.lab = lab
+        self.agent = Allocscope(lab)
+        self.cluster = Cluster(lab)
+        submitted = {
+            driver: jobs.service(driver, shell_task.SCRIPT, driver, memory=shell_task.LIMIT_MB)
+            for driver in DRIVERS
+        }
+        for job in submitted.values():
+            self.cluster.submit(job)
+        self.tasks = {
+            driver: ShellTask(self.cluster, self.agent, job, self.cluster.alloc_dir)
+            for driver, job in submitted.items()
+        }
+
+
+@pytest.fixture(scope="module")
+def site(module_lab):
+    return Site(module_lab)
+
+
+@pytest.fixture(params=DRIVERS)
+def task(site, request):
+    return site.tasks[request.param]
+
+
+def test_memory(task):
+    shell_task.assert_memory_is_the_cgroups(task)
+
+
+def test_processes_threads_zombies_and_open_files(task):
+    shell_task.assert_processes_are_counted(task)
+
+
+def test_major_faults(task):
+    shell_task.assert_major_faults_are_those_of_proc(task)
+
+
+def test_a_spike_between_readings(task):
+    shell_task.assert_a_spike_between_readings_is_kept(task)
+
+
+def test_a_peak_below_the_cgroups_record(site):
+    """Page cache sets the record. Nobody scrapes while the memory is held."""
+    task = site.tasks["exec"]
+    task.run("$b dd if=/dev/zero of=filler bs=1M count=140 conv=fsync")
+    before = task.value(task.agent.scrape(), "task_memory_peak_bytes")
+    task.run("$b dd if=/dev/zero bs=90M count=1 | ($b head -c 1; $b sleep 3)")
+    after = task.value(task.agent.scrape(), "task_memory_peak_bytes")
+    assert after - before == pytest.approx((90 - 64) * MB, abs=3 * MB)
+
+
+def test_throttling_and_pressure(task):
+    shell_task.assert_throttling_is_the_cgroups(task)
+    if cgroups.is_unified():
+        shell_task.assert_pressure_is_the_cgroups(task)
+    else:
+        scrape = task.agent.scrape()
+        assert not scrape.select("task_pressure_seconds_total")
+        assert "v2" in "".join(scrape.by("unmeasured_info", "reason", metric="task_pressure_seconds_total"))
+
+
+def test_a_nested_cgroup_counts_for_its_task_even_as_it_vanishes(site):
+    task = site.tasks["raw_exec"]
+    outer, before = task.cgroup("memory"), task.value(task.agent.scrape(), "task_memory_cache_bytes")
+    inner = outer / "init.scope"
+    inner.mkdir()
+    (inner / "cgroup.procs").write_text(str(task.pid))
+    task.run("$b dd if=/dev/zero of=nested bs=1M count=4 conv=fsync")
+    late = Allocscope(site.lab, port=site.lab.free_port())
+
+    def check(scrape):
+        assert task.value(scrape, "task_memory_cache_bytes") == pytest.approx(before + 4 * MB, abs=MB)
+        assert task.value(scrape, "task_memory_limit_bytes") == shell_task.LIMIT_MB * MB
+
+    for agent in (site.agent, late):
+        agent.eventually(check)
+    (outer / "cgroup.procs").write_text(str(task.pid))
+    inner.rmdir()
+    scrape = late.eventually(check)
+    assert task.value(scrape, "task_memory_peak_bytes") < 32 * MB, "a record from before its start"
+    assert scrape.by("probe_up", "probe")["cgroups"] == 1
+    late.stop()
+
+
+@pytest.mark.parametrize("name", shell_task.SHARERS)
+def test_shared_pages_count_once_without_a_cgroup(site, name):
+    shell_task.assert_shared_pages_count_once(site.lab, site.agent, name)
+
+
+def test_many_threads_and_files_and_their_limit(site):
+    source = """
+resource.setrlimit(resource.RLIMIT_NOFILE, (20_000, 20_000))
+for number in range(10, 20_000, 7):
+    os.dup2(0, number)
+for _ in range(20):
+    threading.Thread(target=signal.pause).start()
+print(os.getpid(), flush=True)
+"""
+    [pid] = shell_task.spawn_python(site.lab, "hoarder", source)
+    scrape = site.agent.expect(len(os.listdir(f"/proc/{pid}/fd")), "open_files", process="hoarder")
+    assert scrape.value("threads", process="hoarder") == 21
+    assert scrape.value("open_files_limit", process="hoarder") == 20_000
+    assert not scrape.select("open_files_limit", role="task")
+
+
+def test_growing_a_file_fills_the_disk_and_rewriting_it_does_not(site):
+    shell_task.assert_only_growth_fills_the_disk(site.tasks["raw_exec"])
+
+
+def test_the_host_and_its_disk_lie_between_two_readings_of_the_kernel(site):
+    [device] = site.agent.scrape().by("disk_size_bytes", "device")
+
+    def kernel():
+        [disk] = [
+            line.split() for line in Path("/proc/diskstats").read_text().splitlines() if f" {device} " in line
+        ]
+        user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+        stalled = Path("/proc/pressure/cpu").read_text().split()[4].removeprefix("total=")
+        return int(disk[12]) / 1e3, (user + nice + system + irq + softirq) / 100, int(stalled) / 1e6
+
+    def read():
+        low, scrape = kernel(), site.agent.scrape()
+        served = (
+            scrape.value("disk_busy_seconds_total", directory="alloc"),
+            scrape.value("host_cpu_seconds_total", mode="busy"),
+            scrape.value("host_pressure_seconds_total", resource="cpu", extent="some"),
+        )
+        return zip(low, served, kernel(), strict=True)
+
+    first = read()
+    site.tasks["raw_exec"].run("$b dd if=/dev/urandom of=busy bs=1M count=32 conv=fsync")
+    for (low, served, high), (low_then, served_then, high_then) in zip(read(), first, strict=True):
+        assert low - high_then - 1e-6 <= served - served_then <= high - low_then + 1e-6
+    scrape = site.agent.scrape()
+    assert scrape.value("host_cores") == os.cpu_count()
+    assert scrape.value("host_memory_bytes") == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert 0 < scrape.value("host_memory_available_bytes") < scrape.value("host_memory_bytes")
+
+
+def test_a_brief_task_has_a_peak_though_nobody_scraped(site):
+    script = "/bin/busybox dd if=/dev/zero bs=40M count=1 | (/bin/busybox head -c 1; /bin/busybox sleep 3)"
+    [alloc_id] = site.cluster.run(jobs.batch("brief", script))
+    peak = wait_for(lambda: site.agent.scrape().sum("task_memory_peak_bytes", alloc_id=alloc_id), timeout=5)
+    assert peak == pytest.approx(41 * MB, abs=2 * MB)
+
+
+def test_an_ended_task_gives_no_zeros(site, task):
+    shell_task.assert_an_ended_task_leaves_only_its_peak(task, site.cluster)
+    assert "Traceback" not in site.agent.log() and " is down" not in site.agent.log()
