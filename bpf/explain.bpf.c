@@ -4,7 +4,7 @@
  */
 #include "owner.h"
 #include "procfs.h"
-#include "syscall.h"
+#include "syncs.h"
 
 HELPER(67, long, bpf_get_stack, void *context, void *to, u32 size, u64 flags);
 HELPER(131, void *, bpf_ringbuf_reserve, void *ring, u64 size, u64 flags);
@@ -116,19 +116,6 @@ INLINE void record(void *context, enum event event)
 	bpf_ringbuf_submit(sample, 0);
 }
 
-INLINE struct file *file_argument(struct pt_regs *registers)
-{
-	struct task_struct *task = bpf_get_current_task_btf();
-
-	return file_of(task, ARGUMENT_1(task, registers));
-}
-
-INLINE void record_scan(void *context, struct pt_regs *registers)
-{
-	if (starts_scan(file_argument(registers)))
-		record(context, SCAN);
-}
-
 INLINE void record_sync(void *context, struct pt_regs *registers)
 {
 	bool by_agent = ROLE_OF(identity_of(bpf_get_current_task_btf())) == AGENT;
@@ -138,13 +125,11 @@ INLINE void record_sync(void *context, struct pt_regs *registers)
 	record(context, by_agent && EQUALS(name.text, "state.db") ? STATE_DB_SYNC : SYNC);
 }
 
-/* A stack needs the program's context, which handlers are not given. */
-#define at_scan(registers) record_scan(context, registers)
-#define at_sync(registers) record_sync(context, registers)
-ON_ENTER(getdents, at_scan)
-ON_ENTER(getdents64, at_scan)
-ON_ENTER(fsync, at_sync)
-ON_ENTER(fdatasync, at_sync)
+AT_SCAN(record(context, SCAN))
+AT_ENTRY(fsync, record_sync(context, registers))
+AT_ENTRY(fdatasync, record_sync(context, registers))
+AT_EVERY_ENTRY(if (is_sync(registers)) record_sync(context, registers);
+	       else if (scan_begun_by(registers)) record(context, SCAN))
 
 SEC("perf_event")
 int sample_cpu(void *context)

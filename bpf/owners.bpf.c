@@ -3,7 +3,6 @@
  * container. Whatever descends from a task keeps that task's id, whatever it claims to be.
  */
 #include "census.h"
-#include "syscall.h"
 #include "task_cgroups.h"
 
 /* Tells Python of a new id, for it to name. */

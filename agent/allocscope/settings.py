@@ -20,7 +20,7 @@ class Settings(NamedTuple):
     consul_ports: tuple[int, ...] = (8500, 8501)
     meta_keys: tuple[str, ...] = ()
     core_mhz: float | None = None
-    hooks: Literal["fentry", "tracepoint"] | None = None
+    hooks: Literal["fentry", "events", "tracepoint"] | None = None
     log_level: str = "info"
     history_directory: Path = Path("/var/lib/allocscope")
     history_bytes: int = 256 * 10**6
@@ -101,8 +101,8 @@ _FLAGS = (
         "hooks",
         "hooks",
         "KIND",
-        _one_of({"auto": None, "fentry": "fentry", "tracepoint": "tracepoint"}),
-        "how to watch system calls: auto (default), fentry or tracepoint",
+        _one_of({"auto": None, "fentry": "fentry", "events": "events", "tracepoint": "tracepoint"}),
+        "how to watch syncs and scans: auto (default), fentry, events or tracepoint",
     ),
     _Flag(
         "log.level",

@@ -43,20 +43,25 @@ def bulk_transfer(port):
 
 
 def scan():
-    directory = os.open("/proc", os.O_RDONLY)
-    return lambda: os.listdir(directory)
+    return lambda: os.listdir("/proc")
 
 
 def start_scan():
     """Reads only the first entry, so that the length of the process list does not drown the probe's cost."""
-    directory, room = os.open("/proc", os.O_RDONLY), ctypes.create_string_buffer(24)
-    read = ctypes.PyDLL(None).getdents64
-    return lambda: (os.lseek(directory, 0, os.SEEK_SET), read(directory, room, len(room)))
+    room, read = ctypes.create_string_buffer(24), ctypes.PyDLL(None).getdents64
+
+    def once():
+        directory = os.open("/proc", os.O_RDONLY)
+        read(directory, room, len(room))
+        os.close(directory)
+
+    return once
 
 
-def in_memory(call):
-    descriptor = os.memfd_create("flood")
-    return lambda: call(descriptor)
+def sync():
+    """Of a file with nothing to write, on the file system of the working directory."""
+    descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY)
+    return lambda: os.fsync(descriptor)
 
 
 def write_to_null():
@@ -74,7 +79,7 @@ def spawn():
 
 ACTIONS = {
     "consul": lambda: round_trip(8500),
-    "fsync": lambda: in_memory(os.fsync),
+    "fsync": sync,
     "scan": scan,
     "scan-start": start_scan,
     "proc-open": lambda: open_and_close("/proc/1/comm"),

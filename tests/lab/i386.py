@@ -11,13 +11,14 @@ LAST_OPENED = object()
 
 
 def program():
-    """Lists /proc twice, opens two entries of PID 1, and syncs three times."""
-    strings = b"/proc\0/proc/1/comm\0"
+    """Lists /proc twice, opens two entries of PID 1, and syncs its directory three times."""
+    strings = b"/proc\0/proc/1/comm\0.\0"
     proc, entry, room = BASE + HEADERS_SIZE, BASE + HEADERS_SIZE + 6, BASE + 0x1000
+    here = entry + len("/proc/1/comm\0")
     calls = [
         *[(OPEN, proc, 0, 0), (GETDENTS, LAST_OPENED, room, 4096), (GETDENTS, LAST_OPENED, room, 4096)],
         *[(OPEN, proc, 0, 0), (GETDENTS64, LAST_OPENED, room, 4096)],
-        *[(OPEN, entry, 0, 0), (OPENAT, 0, entry, 0)],
+        *[(OPEN, entry, 0, 0), (OPENAT, 0, entry, 0), (OPEN, here, 0, 0)],
         *[(FSYNC, LAST_OPENED, 0, 0), (FSYNC, LAST_OPENED, 0, 0), (FDATASYNC, LAST_OPENED, 0, 0)],
         # Each fails on its null pointer or its length, and must not count as a sync or a scan.
         *[(SETHOSTNAME, 0, 0xFFFF, 0), (SETRLIMIT, 0, 0, 0), (PIVOT_ROOT, 0, 0, 0)],

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.lab import jobs, programs, truth
+from tests.lab import hooks, jobs, programs, truth
+from tests.lab.agent import Allocscope
 from tests.lab.host import Host
 from tests.lab.puppet import run_puppet, spawn_puppet
 
@@ -15,12 +16,17 @@ def strace(module_lab):
 
 
 @pytest.fixture(scope="module")
-def host(module_lab, strace):
+def traced(module_lab):
+    return Allocscope(module_lab, "--hooks=tracepoint", port=module_lab.free_port())
+
+
+@pytest.fixture(scope="module")
+def host(module_lab, strace, traced):
     # One process syncs both databases.
     return Host(module_lab, layout="combined", binary=strace.binary, drivers=["raw_exec"])
 
 
-def test_agents_syncs_and_bytes_equal_strace(host, strace):
+def test_agents_syncs_and_bytes_equal_strace(host, strace, traced):
     host.cluster.run(jobs.batch("brief", count=3))
     state_db, raft_db = (re.escape(str(path)) for path in (host.cluster.state_db, host.cluster.raft_db))
 
@@ -32,12 +38,19 @@ def test_agents_syncs_and_bytes_equal_strace(host, strace):
             assert scrape.sum("fsync_duration_seconds_count", file=file) == scrape.sum(
                 "node_fsyncs_total", file=file
             )
-        written = strace.find(rf"^pwrite64\(\d+<{state_db}>.* = (\d+)$")
-        assert scrape.value("statedb_written_bytes_total") == sum(map(int, written)) > 0
         assert scrape.value("statedb_size_bytes") == host.cluster.state_db.stat().st_size
         assert scrape.sum("statedb_commits_total") == truth.commits(host.cluster.state_db)
 
-    host.agent.eventually(check)
+    def check_writes(scrape):
+        written = strace.find(rf"^pwrite64\(\d+<{state_db}>.* = (\d+)$")
+        assert scrape.value("statedb_written_bytes_total") == sum(map(int, written)) > 0
+        # One tells the kinds by the pages that were written, and the other by the meta pages.
+        kinds = scrape.by("statedb_commits_total", "kind")
+        assert kinds == host.agent.scrape().by("statedb_commits_total", "kind")
+
+    assert hooks.is_left_out(host.agent.eventually(check), "statedb_written_bytes_total")
+    traced.eventually(check)
+    traced.eventually(check_writes)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.lab import flood, i386, jobs
+from tests.lab import flood, hooks, i386, jobs
 from tests.lab.agent import Allocscope
 from tests.lab.nomad import Cluster
 from tests.lab.puppet import run_puppet
@@ -27,10 +27,13 @@ def dropped(scrape):
     return {table: count for table, count in scrape.by("dropped_total", "table").items() if count}
 
 
-def test_two_floods_of_each_probe_lose_nothing_while_scraped(lab):
-    agent = Allocscope(lab)
+@pytest.mark.parametrize("hook", ["auto", pytest.param("tracepoint", marks=pytest.mark.slow)])
+def test_two_floods_of_each_probe_lose_nothing_while_scraped(lab, hook):
+    agent = Allocscope(lab, f"--hooks={hook}")
     for action, counter in flood.COUNTERS.items():
-        count = int((2000 if action == "scan" else 100_000) / SLOWDOWN)
+        if hooks.is_left_out(agent.scrape(), counter):
+            continue
+        count = int({"scan": 2000, "fsync": 20_000}.get(action, 100_000) / SLOWDOWN)
         seen = [each.sum(counter, process="flood") for each in flood.on_two_cores(lab, agent, action, count)]
         assert seen == sorted(seen)
         scrape = agent.expect(2 * count, counter, process="flood")
@@ -58,22 +61,25 @@ def test_ten_thousand_connections(lab, older):
     assert scrape.sum("consul_connections_opened_total", process="many") == (0 if older else 10_000)
 
 
-def test_32_bit_process(lab):
+@pytest.mark.parametrize("hook", ["auto", "tracepoint"])
+def test_32_bit_process(lab, hook):
     if platform.machine() != "x86_64":
         raise Unavailable("the 32-bit program is for x86")
-    agent = Allocscope(lab)
+    agent = Allocscope(lab, f"--hooks={hook}")
     program = lab.directory / "thirty-two"
     program.write_bytes(i386.program())
     program.chmod(0o755)
     lab.run([program])
     scrape = agent.scrape()
     names = ("proc_scans_total", "proc_opens_total", "fsyncs_total")
-    assert [scrape.sum(name, process="thirty-two") for name in names] == [2, 2, 3]
+    opens = 0 if hooks.is_left_out(scrape, "proc_opens_total") else 2
+    assert [scrape.sum(name, process="thirty-two") for name in names] == [2, opens, 3]
 
 
 def test_what_does_not_fit_a_table_still_counts_by_role(lab):
     cluster = Cluster(lab)
-    agent = Allocscope(lab, program=lab.make_script("small", f"exec {sys.executable} -c '{SHRUNKEN}' \"$@\""))
+    small = lab.make_script("small", f"exec {sys.executable} -c '{SHRUNKEN}' \"$@\"")
+    agent = Allocscope(lab, "--hooks=tracepoint", program=small)
     for action in flood.COUNTERS:
         lab.run(flood.command("filler", action, 1))
     script = " && ".join(" ".join(flood.command("late", action, 50)) for action in flood.COUNTERS)

@@ -2,7 +2,8 @@
 
 import subprocess
 
-from tests.lab import jobs, programs, truth
+from tests.lab import hooks, jobs, programs, truth
+from tests.lab.agent import Allocscope
 from tests.lab.host import Host
 from tests.lab.prometheus import Prometheus, scrape_config
 from tests.lab.puppet import run_puppet
@@ -12,7 +13,18 @@ LISTING = r'^openat\(\w+<[^>]*>, "/proc/?", .* = \d+'
 OPEN_BELOW_PID = r'^openat\(\w+<[^>]*>, "/proc/(\d+)/.* = \d+'
 
 
-def assert_scans_and_opens_exact(agent, puppet, roots):
+def tracing_agent(lab):
+    """Without fentry, only this one counts opens."""
+    return Allocscope(lab, "--hooks=tracepoint", port=lab.free_port())
+
+
+def counts_opens(scrape):
+    left_out = hooks.is_left_out(scrape, "proc_opens_total")
+    assert not left_out or hooks.hook_of(scrape, "fsync") != "fentry"
+    return not left_out
+
+
+def assert_scans_and_opens_exact(agents, puppet, roots, nested=False):
     sleeper = puppet.execute(argv=["/bin/busybox", "sleep", "3600"], wait=False)
     opens = 0
     for root in roots:
@@ -21,25 +33,33 @@ def assert_scans_and_opens_exact(agent, puppet, roots):
         puppet.list_directory(path=f"{root}/self/fd")
         puppet.list_directory(path=f"{root}/sys")
         others = [f"{root}/{sleeper}/{name}" for name in ("stat", "cmdline", f"task/{sleeper}/status")]
+        others += [f"{root}/{sleeper}/{name}" for name in ("fd/", "fdinfo/0", "net/dev")]
         opens += puppet.open_files(paths=others * 2)
         own = [f"{root}/{name}" for name in ("self/stat", "thread-self/stat", "uptime", "sys/kernel/ostype")]
+        own += [f"{root}/{sleeper}", f"{root}/{sleeper}/exe", f"{root}/net/dev"]
         assert puppet.open_files(paths=[*own, f"{root}/{sleeper}/no-such-file"]) == len(own)
-    assert opens == 6 * len(roots)
-    agent.expect(5 * len(roots), "proc_scans_total", **puppet.labels)
-    agent.expect(opens, "proc_opens_total", **puppet.labels)
+    assert opens == 12 * len(roots)
+    for agent in agents:
+        scrape = agent.expect(5 * len(roots), "proc_scans_total", **puppet.labels)
+        assert scrape.sum("proc_namespace_scans_total", **puppet.labels) == (5 if nested else 0)
+        if counts_opens(scrape):
+            agent.expect(opens, "proc_opens_total", **puppet.labels)
+    assert counts_opens(agents[-1].scrape())
 
 
 def test_tasks_scans_and_opens_through_any_mount(lab):
     host = Host(lab)
+    agents = [host.agent, tracing_agent(lab)]
+    assert_scans_and_opens_exact(agents, run_puppet(host.cluster, "exec"), ["/proc"], nested=True)
     second = lab.make_directory("second-proc")
     lab.run(["mount", "-t", "proc", "proc", second])
-    assert_scans_and_opens_exact(host.agent, run_puppet(host.cluster, "raw_exec"), ["/proc", second])
-    assert_scans_and_opens_exact(host.agent, run_puppet(host.cluster, "exec"), ["/proc"])
+    assert_scans_and_opens_exact(agents, run_puppet(host.cluster, "raw_exec"), ["/proc", second])
 
 
 def test_old_executor_without_cgroups_equals_strace_and_prometheus_names_it(lab):
     strace = truth.Strace(lab, programs.OLDEST_NOMAD, "openat")
     host = Host(lab, programs.OLDEST_NOMAD, no_cgroups=True, binary=strace.binary, drivers=["raw_exec"])
+    traced = tracing_agent(lab)
     prometheus = Prometheus(lab, [scrape_config(host.agent.address)])
     executors = {}
     # Each executor scans at once and then every 5 s, so the older one stays ahead.
@@ -54,11 +74,11 @@ def test_old_executor_without_cgroups_equals_strace_and_prometheus_names_it(lab)
             threads, owner = truth.threads(pid), {"role": "executor", "alloc_id": alloc, "task": "main"}
             assert scrape.sum("proc_scans_total", **owner) == len(strace.find(LISTING, threads))
             subjects = [int(subject) for subject in strace.find(OPEN_BELOW_PID, threads)]
-            assert (
-                scrape.sum("proc_opens_total", **owner) == sum(each not in threads for each in subjects) > 0
-            )
+            opens = sum(each not in threads for each in subjects)
+            assert not counts_opens(scrape) or scrape.sum("proc_opens_total", **owner) == opens > 0
             assert scrape.sum("proc_scans_total", role="task", alloc_id=alloc) == 0
 
+    assert counts_opens(traced.eventually(check))
     scrape = host.agent.eventually(check)
     lint = subprocess.run(
         [programs.promtool(), "check", "metrics"], input=scrape.text, text=True, capture_output=True

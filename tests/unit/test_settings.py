@@ -52,7 +52,7 @@ def test_collectors_are_switched_off_either_way():
         ("--node.core-mhz=nan", "number of MHz"),
         ("--history.size=256", "such as 256MB"),
         ("--history.size=1kB", "from 100kB on"),
-        ("--hooks=kprobe", "one of auto, fentry, tracepoint"),
+        ("--hooks=kprobe", "one of auto, fentry, events, tracepoint"),
         (f"--consul.port={','.join(map(str, range(1, 18)))}", "at most 16"),
     ],
 )

@@ -87,7 +87,7 @@ class BpfObject:
         self._handle = pointer(library.bpf_object__open_file(bytes(path), None), f"open the {name} probe")
         self.programs = self._members(library.bpf_object__next_program, library.bpf_program__name)
         self.maps = self._members(library.bpf_object__next_map, library.bpf_map__name)
-        self._links: list[int] = []
+        self._links: dict[str, list[int]] = {}
         self._rings: list[tuple[int, object]] = []
 
     def _members(
@@ -111,10 +111,9 @@ class BpfObject:
     def skip(self, program: str) -> None:
         libbpf().bpf_program__set_autoload(self.programs.pop(program), False)
 
-    def aim(self, program: str, function: str) -> None:
-        """Choose the kernel function of an fentry or fexit program."""
-        result = libbpf().bpf_program__set_attach_target(self.programs[program], 0, function.encode())
-        status(result, f"find the kernel function {function}")
+    def section(self, program: str) -> str:
+        name: bytes = libbpf().bpf_program__section_name(self.programs[program])
+        return name.decode()
 
     def load(self) -> None:
         status(libbpf().bpf_object__load(self._handle), f"load the {self.name} probe")
@@ -125,13 +124,26 @@ class BpfObject:
     def program_fd(self, program: str) -> int:
         return status(libbpf().bpf_program__fd(self.programs[program]), f"find {program}")
 
-    def keep_link(self, link: int | None, program: str) -> int:
-        self._links.append(pointer(link, f"attach {program} of the {self.name} probe"))
-        return self._links[-1]
+    def keep_link(self, link: int | None, name: str) -> int:
+        kept = pointer(link, f"attach {name} of the {self.name} probe")
+        self._links.setdefault(name, []).append(kept)
+        return kept
+
+    def detach(self, *names: str) -> None:
+        """Undo each attachment of these programs, or to these events."""
+        for name in names:
+            for link in self._links.pop(name, ()):
+                libbpf().bpf_link__destroy(link)
 
     def attach(self, *programs: str) -> None:
         for program in programs:
             self.keep_link(libbpf().bpf_program__attach(self.programs[program]), program)
+
+    def attach_to_event(self, program: str, event: str) -> None:
+        """For a raw_tp program. Unlike tp_btf, it reaches a module's tracepoint without CAP_SYS_ADMIN."""
+        self.keep_link(
+            libbpf().bpf_program__attach_raw_tracepoint(self.programs[program], event.encode()), event
+        )
 
     def attach_to_cgroup(self, program: str, cgroup: Path) -> None:
         """Runs beside whatever else is attached there."""
@@ -193,8 +205,7 @@ class BpfObject:
         return total
 
     def close(self) -> None:
-        while self._links:
-            libbpf().bpf_link__destroy(self._links.pop())
+        self.detach(*reversed(self._links))
         while self._rings:
             libbpf().ring_buffer__free(self._rings.pop()[0])
         libbpf().bpf_object__close(self._handle)

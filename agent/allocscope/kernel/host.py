@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from allocscope.errors import UserError
+from allocscope.kernel import features
 from allocscope.kernel.libbpf import libbpf
 
 CAPABILITIES = {
@@ -40,6 +41,10 @@ def require_btf() -> None:
         )
 
 
+def require_features() -> None:
+    features.require(features.requirements())
+
+
 def require_host_pids() -> None:
     if os.readlink("/proc/self/ns/pid") != _HOST_PID_NAMESPACE:
         raise UserError(
@@ -51,6 +56,7 @@ def require_all() -> None:
     require_privilege()
     require_btf()
     libbpf()
+    require_features()
     require_host_pids()
 
 

@@ -1,28 +1,28 @@
 """Loads the probes so that they share their owner maps, and hooks system calls as cheaply as allowed."""
 
-import errno
 import logging
-import re
 from collections.abc import Callable
-from itertools import product
 from typing import Literal
 
-from allocscope.kernel import syscalls
 from allocscope.kernel.bpf import BpfObject, Map
-from allocscope.kernel.features import find_features
+from allocscope.kernel.features import find_features, function_ids
 from allocscope.kernel.layouts import U32, U64
 from allocscope.kernel.libbpf import BpfError
 
 log = logging.getLogger(__name__)
 
-Hook = Literal["fentry", "tracepoint"]
+# With `events` nothing watches system calls, and a signal makes do with the kernel's other tracepoints.
+Hook = Literal["fentry", "events", "tracepoint"]
 _LOST = "lost_"
-# How bpf/syscall.h names the programs of one handler.
-_HANDLER = re.compile(r"(?P<attachment>[ft])(?P<side>in|out)(?P<bits>32|64)?_(?P<call>\w+)")
+# The sections of bpf/syscall.h's two kinds of program.
+_ON_FUNCTION = ("fentry/", "fexit/")
+_ON_EVERY_CALL = ("tp_btf/sys_enter", "tp_btf/sys_exit")
+# A program with such a name is attached by its signal, if at all.
+_SPARE = "spare_"
 
 
-def _handlers(probe: BpfObject) -> list[re.Match[str]]:
-    return [match for name in probe.programs if (match := _HANDLER.fullmatch(name))]
+def _programs(probe: BpfObject, sections: tuple[str, ...]) -> list[str]:
+    return [name for name in probe.programs if probe.section(name).startswith(sections)]
 
 
 def _as_it_is(probe: BpfObject) -> None:
@@ -31,43 +31,30 @@ def _as_it_is(probe: BpfObject) -> None:
 
 class Loader:
     def __init__(self, hook: Hook | None = None) -> None:
-        """With no `hook`, fentry is tried first."""
+        """With no `hook`, it is fentry where the kernel allows that."""
         features = find_features()
-        allowed: list[Hook] = ["tracepoint"] if features.forbids_fentry else ["fentry", "tracepoint"]
-        self._candidates = [hook] if hook else allowed
+        self.hook: Hook = hook or ("fentry" if features.fentry else "events")
         self._casts = features.casts
         self._shared: dict[str, Map] = {}
-        self._dispatcher: BpfObject | None = None
-        self._dispatched: set[str] = set()
-        self._slots: dict[tuple[str, int], BpfObject] = {}
         self.objects: list[BpfObject] = []
-        self.hooks: dict[str, Hook] = {}
 
     def load(
         self, name: str, configure: Callable[[BpfObject], None] = _as_it_is, *, hook_now: bool = True
     ) -> BpfObject:
-        """Load bpf/<name>.bpf.c and attach its system-call handlers. The caller attaches the rest."""
-        *preferred, last = product(self._candidates, (True, False) if self._casts else (False,))
-        for hook, casts in preferred:
+        """Load bpf/<name>.bpf.c. The caller attaches all but the programs that watch system calls.
+
+        `hook_now` is for a brief watch: it attaches those, through the tracepoints if there is no fentry.
+        """
+        if self._casts:
             try:
-                probe = self._load(name, configure, hook, casts, hook_now)
-                break
+                return self._load(name, configure, True, hook_now)
             except BpfError as error:
-                log.debug("%s (hook %s, casts %s)", error, hook, casts)
-        else:
-            hook, casts = last
-            probe = self._load(name, configure, hook, casts, hook_now)
-        # What the kernel refused the first probe, it will refuse the others.
-        if self.objects[0] is probe:
-            self._candidates, self._casts = self._candidates[self._candidates.index(hook) :], casts
-        return probe
+                log.debug("%s, with casts", error)
+        return self._load(name, configure, False, hook_now)
 
     def hook_calls(self, probe: BpfObject) -> None:
-        for handler in _handlers(probe):
-            if self.hooks[probe.name] == "fentry":
-                probe.attach(handler[0])
-            else:
-                self._dispatch_to(probe, handler)
+        if self.hook != "events":
+            self._attach_call_programs(probe)
 
     def losses(self) -> dict[str, int]:
         """What the probes could not count so far, by the `table` label of dropped_total."""
@@ -80,10 +67,6 @@ class Loader:
         return lost
 
     def unload(self, probe: BpfObject) -> None:
-        for (table, slot), holder in list(self._slots.items()):
-            if holder is probe:
-                self._shared[table].delete(U32.pack(slot))
-                del self._slots[table, slot]
         self.objects.remove(probe)
         if not self.objects:
             self._shared.clear()
@@ -94,67 +77,39 @@ class Loader:
             self.unload(self.objects[-1])
 
     def _load(
-        self, name: str, configure: Callable[[BpfObject], None], hook: Hook, casts: bool, hook_now: bool
+        self, name: str, configure: Callable[[BpfObject], None], casts: bool, hook_now: bool
     ) -> BpfObject:
         probe = BpfObject(name, casts=casts)
         self.objects.append(probe)
         try:
             configure(probe)
-            self._choose_programs(probe, hook)
+            self._choose_programs(probe)
             for map_name in probe.maps.keys() & self._shared.keys():
                 probe.reuse(self._shared[map_name])
             probe.load()
             # The first probe outlives the others, which share each map of its that they declare too.
             if len(self.objects) == 1:
                 self._shared = {name: probe.map(name) for name in probe.maps if "." not in name}
-            if _handlers(probe):
-                self.hooks[name] = hook
             if hook_now:
-                self.hook_calls(probe)
+                self._attach_call_programs(probe)
         except BaseException:
             self.unload(probe)
             raise
         return probe
 
-    def _choose_programs(self, probe: BpfObject, hook: Hook) -> None:
-        for handler in _handlers(probe):
-            if handler["attachment"] != hook[0] or (hook == "fentry" and not self._aim(probe, handler)):
-                probe.skip(handler[0])
+    def _choose_programs(self, probe: BpfObject) -> None:
+        functions = {name: probe.section(name).partition("/")[2] for name in _programs(probe, _ON_FUNCTION)}
+        if self.hook == "fentry":
+            # A kernel may be built without 32-bit calls, for instance.
+            present = function_ids(functions.values()) if functions else {}
+            unused = [name for name, function in functions.items() if function not in present]
+            unused += _programs(probe, _ON_EVERY_CALL)
+        else:
+            unused = list(functions)
+        for name in unused:
+            probe.skip(name)
 
     @staticmethod
-    def _aim(probe: BpfObject, handler: re.Match[str]) -> bool:
-        """Returns whether this kernel has that way into the call."""
-        entries, bits = syscalls.entries(handler["call"]), int(handler["bits"])
-        if bits not in entries:
-            return False
-        # On arm64 one function may serve both word sizes, and must not be hooked twice.
-        if bits == 32 and 64 in entries and entries[32].function == entries[64].function:
-            return False
-        try:
-            probe.aim(handler[0], entries[bits].function)
-        except BpfError as error:
-            if bits == 32 and error.errno in (errno.ENOENT, errno.ESRCH):
-                return False
-            raise
-        return True
-
-    def _dispatch_to(self, probe: BpfObject, handler: re.Match[str]) -> None:
-        side = "enter" if handler["side"] == "in" else "exit"
-        table = self._shared[f"on_{side}"]
-        slot = syscalls.SLOTS[handler["call"]]
-        if (table.name, slot) in self._slots:
-            slot += syscalls.SECOND_HANDLER
-        self._slots[table.name, slot] = probe
-        routes = b"".join(
-            syscalls.routes(taken for name, taken in self._slots if name == each)
-            for each in ("on_enter", "on_exit")
-        )
-        self._dispatcher = self._dispatcher or self._load("dispatch", _as_it_is, "tracepoint", False, False)
-        if not (
-            table.put(U32.pack(slot), U32.pack(probe.program_fd(handler[0])))
-            and self._dispatcher.map(".data.routes").put(bytes(4), routes)
-        ):
-            raise BpfError(f"hook {handler['call']}", errno.EINVAL)
-        if side not in self._dispatched:
-            self._dispatcher.attach(f"dispatch_{side}")
-            self._dispatched.add(side)
+    def _attach_call_programs(probe: BpfObject) -> None:
+        names = _programs(probe, _ON_FUNCTION + _ON_EVERY_CALL)
+        probe.attach(*(name for name in names if not name.startswith(_SPARE)))

@@ -15,7 +15,7 @@ class CountingProbe(Signal):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.probe = self.loader.load(self.name, self.configure, hook_now=False)
-        self.hook = self.hook or self.loader.hooks[self.name]
+        self.hook = self.hook or self.loader.hook
         self._table, self._spill = self.probe.map("rows"), self.probe.map("spill")
         self._row = row_of_counts(self._table.value_size)
         self._rows = Rows(self.registry, self.route)

@@ -1,14 +1,18 @@
 """What the collector asks of a signal. The module signals/<name>.py defines the signal of that name."""
 
 import importlib
+import logging
 from collections.abc import Collection, Mapping
 from typing import ClassVar, NamedTuple
 
 from allocscope.attribution.registry import Registry
 from allocscope.kernel.loader import Loader
 from allocscope.model.metrics import Metric
+from allocscope.model.text import printable
 from allocscope.settings import Settings
 from allocscope.signals.owners import Owners
+
+log = logging.getLogger(__name__)
 
 
 class Context(NamedTuple):
@@ -24,6 +28,8 @@ class Signal:
     name: ClassVar[str]
     # How it is attached, for probe_up and `check`.
     hook = ""
+    # Why it uses a dearer hook than it could elsewhere, for `check`.
+    fallback = ""
 
     def __init__(self, context: Context) -> None:
         """Load what is needed. Older processes have no owner yet."""
@@ -40,6 +46,12 @@ class Signal:
 
     def tick(self) -> None:
         """Called every second, for what cannot wait for a reading."""
+
+    def fall_back(self, reason: str, hook: str) -> None:
+        """Report a change of hook. With no reason, it is the cheap one again."""
+        if reason and not self.fallback:
+            log.info("the %s probe now costs other processes more: %s", self.name, printable(reason))
+        self.fallback, self.hook = reason, hook
 
     def unmeasured(self) -> Mapping[Metric, str]:
         """Its metrics that cannot be measured on this host now, each with the reason. They are not served."""

@@ -11,6 +11,7 @@ from allocscope.errors import UserError
 from allocscope.kernel import host
 from allocscope.kernel.libbpf import libbpf
 from allocscope.model.sample import Sample, parse
+from allocscope.model.text import printable
 from allocscope.settings import Settings
 
 
@@ -28,7 +29,7 @@ def try_probes(settings: Settings) -> Trial:
     trial = Trial(
         [
             _requirement("privileges", host.require_privilege, "may load probes and see every process"),
-            _requirement("kernel", host.require_btf, f"Linux {system.release} on {system.machine}, with BTF"),
+            _requirement("kernel", _require_kernel, f"Linux {system.release} on {system.machine}, with BTF"),
             _requirement("libbpf", libbpf, "loads"),
             _requirement("PID namespace", host.require_host_pids, "the host's"),
         ]
@@ -42,6 +43,7 @@ def try_probes(settings: Settings) -> Trial:
     try:
         with contextlib.closing(Collector(settings)) as collector:
             probes = {probe.name: probe for probe in collector.probes}
+            fallbacks = {name: signal.fallback for name, signal in collector.signals.items()}
             trial.sample = parse(b"".join(collector.render("node")), 0)
             trial.nomad_pids = collector.agent_pids()
             trial.consul_pids = [pid for owner, pid in collector.processes() if owner.role == "consul"]
@@ -55,12 +57,21 @@ def try_probes(settings: Settings) -> Trial:
         elif probe.error:
             trial.results.append(from_error(name, "failed", probe.error))
         else:
-            trial.results.append(Result(name, "ok", f"attaches with {probe.hook}"))
-            trial.results += [
-                Result(name, "skipped", f"leaves out {metric.name}: {why}")
-                for metric, why in probe.unmeasured.items()
-            ]
+            because = f", because {printable(fallbacks[signal])}" if fallbacks[signal] else ""
+            trial.results.append(Result(name, "ok", f"attaches with {probe.hook}{because}"))
+            for why in dict.fromkeys(probe.unmeasured.values()):
+                left_out = " and ".join(each.name for each, cause in probe.unmeasured.items() if cause == why)
+                trial.results.append(Result(f"{signal} metrics", "skipped", f"leaves out {left_out}: {why}"))
     return trial
+
+
+def _require_kernel() -> None:
+    host.require_btf()
+    try:
+        libbpf()
+    except UserError:
+        return
+    host.require_features()
 
 
 def _requirement(name: str, require: Callable[[], object], detail: str) -> Result:

@@ -3,4 +3,6 @@
 from allocscope.kernel.layouts import Layout
 
 SETTINGS = Layout("fsync", "settings", duration_bounds="11Q")
-DATABASE = Layout("fsync", "database", holder="I", kind="I", wrote_data="I")
+DATABASE = Layout(
+    "fsync", "database", transaction="Q", file_system="16s", holder="I", kind="I", wrote_data="I"
+)

@@ -1,0 +1,6 @@
+"""The structures of bpf/procscan.bpf.c."""
+
+from allocscope.kernel.layouts import Layout
+
+MOUNT_USER = Layout("procscan", "mount_user", version="Q", namespace="I", thread="I", is_being_set_up="I")
+KEPT_ROOT = Layout("procscan", "kept_root", pid="I", descriptor="I")

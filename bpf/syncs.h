@@ -1,0 +1,11 @@
+/* What counts as a sync. */
+#pragma once
+#include "syscall.h"
+
+#define CALL_fsync CALL(74, 118, 82, 118)
+#define CALL_fdatasync CALL(75, 148, 83, 148)
+
+INLINE bool is_sync(struct pt_regs *registers)
+{
+	return IS_CALL(fsync) || IS_CALL(fdatasync);
+}

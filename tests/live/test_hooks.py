@@ -1,0 +1,152 @@
+"""Without fentry no system-call tracepoint stays attached, unless something would be missed without it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.lab import hooks, jobs, truth
+from tests.lab.agent import ALLOCSCOPE, Allocscope
+from tests.lab.nomad import Cluster
+from tests.lab.puppet import run_puppet, spawn_puppet
+from tests.lab.support import wait_for
+
+
+@pytest.fixture(scope="module")
+def agent(module_lab):
+    return Allocscope(module_lab, "--hooks=events")
+
+
+def locked_devices(pid):
+    """Of each procfs on which the process holds a lock."""
+    entries = [each for each in Path(f"/proc/{pid}/fd").iterdir() if os.path.isdir(each)]
+    return {
+        each.stat().st_dev
+        for each in entries
+        if "OFDLCK" in (each.parents[1] / "fdinfo" / each.name).read_text()
+    }
+
+
+def expect_hook(agent, probe, hook, timeout=15):
+    agent.expect({hook: 1}, "probe_up", "hook", probe=probe, timeout=timeout)
+
+
+def test_ordinary_host_needs_no_tracepoint(module_lab, agent):
+    puppet = spawn_puppet(module_lab)
+    hooks.wait_until_free(agent)
+    puppet.list_directory(times=3)
+    assert puppet.list_in_small_reads() > 1
+    puppet.open_files(paths=["/proc"])
+    seconds = puppet.sync(path="data", fsyncs=2, fdatasyncs=3)
+    agent.expect(4, "proc_scans_total", **puppet.labels)
+    scrape = agent.expect(5, "fsyncs_total", **puppet.labels)
+    if not hooks.is_left_out(scrape, "fsync_seconds_total"):
+        assert 0 < scrape.value("fsync_seconds_total", **puppet.labels) <= seconds
+    assert hooks.is_left_out(scrape, "proc_opens_total")
+
+
+def test_other_ways_to_sync_count_as_little_as_with_other_hooks(module_lab, agent):
+    puppet = spawn_puppet(module_lab)
+    dd = ["dd", "if=/dev/zero", "of=synced", "bs=4096", "count=5", "oflag=dsync", "conv=fsync"]
+    assert puppet.execute(argv=dd)["status"] == 0
+    agent.expect(1, "fsyncs_total", process="dd")
+
+
+def test_private_procfs_counts_and_is_let_go(module_lab, agent):
+    """As a service has it whose unit sets ProtectProc."""
+    program = module_lab.directory / "private"
+    program.symlink_to(sys.executable)
+    script = "import os, sys\nfor _ in sys.stdin: print(len(os.listdir('/proc')), flush=True)"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    service = module_lab.spawn(["unshare", "--mount-proc", program, "-IS", "-c", script], **pipes)
+    wait_for(lambda: truth.status(service.pid)["Name"] == "private", "the service")
+    device = os.stat(f"/proc/{service.pid}/root/proc").st_dev
+    assert device != os.stat("/proc").st_dev
+    wait_for(lambda: device in locked_devices(agent.pid), "the lock")
+    hooks.wait_until_free(agent)
+    service.communicate(b"\n" * 7)
+    scrape = agent.expect(7, "proc_scans_total", process="private")
+    assert scrape.sum("proc_namespace_scans_total", process="private") == 0
+    wait_for(lambda: device not in locked_devices(agent.pid), "the lock to be given up")
+
+
+def test_procfs_in_a_chroot_counts_and_can_be_unmounted(module_lab, agent):
+    root = module_lab.make_directory("chroot/proc").parent
+    module_lab.run(["cp", "/bin/busybox", root / "busybox-jailed"])
+    module_lab.run(["mount", "-t", "proc", "proc", root / "proc"])
+    prisoner = module_lab.spawn(["chroot", root, "/busybox-jailed", "sleep", "600"])
+    expect_hook(agent, "procscan", "tracepoint")
+    module_lab.run(["chroot", root, "/busybox-jailed", "ls", "/proc"])
+    agent.expect(1, "proc_scans_total", process="busybox-jailed")
+    checks = json.loads(module_lab.run([ALLOCSCOPE, "check", "--json", "--hooks=events"]).stdout)["checks"]
+    [detail] = [each["detail"] for each in checks if each["name"] == "procscan probe"]
+    assert detail.startswith("attaches with tracepoint, because the procfs at ")
+    module_lab.run(["umount", root / "proc"])
+    prisoner.kill()
+    expect_hook(agent, "procscan", "events")
+    hooks.wait_until_free(agent)
+
+
+def test_no_scan_is_lost_or_doubled_while_the_tracepoint_comes_and_goes(module_lab, agent):
+    puppet, scans = spawn_puppet(module_lab), 0
+    point = module_lab.make_directory("comes-and-goes")
+
+    def scan_until(is_traced):
+        nonlocal scans
+        puppet.list_directory(times=200)
+        scans += 200
+        return bool(hooks.system_call_tracepoints(agent.pid)) == is_traced
+
+    for command in (["mount", "-t", "tmpfs", "none"], ["umount"]):
+        wait_for(lambda: scan_until(False), "the tracepoint to go", interval=0)
+        change = module_lab.spawn([*command, point])
+        wait_for(lambda: scan_until(True), "the tracepoint to come", interval=0)
+        assert change.wait() == 0
+    agent.expect(scans, "proc_scans_total", **puppet.labels)
+
+
+def test_program_that_rewinds_proc_is_traced(module_lab):
+    program = module_lab.directory / "rewinder"
+    program.symlink_to(sys.executable)
+    script = (
+        "import os, sys\nroot = os.open('/proc', 0); print(flush=True)\nfor _ in sys.stdin: os.listdir(root)"
+    )
+    rewinder = module_lab.spawn([program, "-IS", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    rewinder.stdout.readline()
+    with Allocscope(module_lab, "--hooks=events", port=module_lab.free_port()) as late:
+        expect_hook(late, "procscan", "tracepoint")
+        rewinder.communicate(b"\n" * 3)
+        late.expect(3, "proc_scans_total", process="rewinder")
+
+
+def test_tasks_first_scan_counts_and_so_do_commits_on_tmpfs(module_lab, agent):
+    """tmpfs stands for any file system without events, such as ZFS."""
+    cluster = Cluster(module_lab)
+    hooks.wait_until_free(agent)
+    task = jobs.task("main", ["/bin/busybox", "ls", "/proc"], "exec")
+    [brief] = cluster.run(jobs.job("brief", task, type="batch"))
+    agent.expect(1, "proc_namespace_scans_total", role="task", alloc_id=brief)
+    puppet = run_puppet(cluster, "exec")
+    hooks.wait_until_free(agent)
+    puppet.list_directory(times=2)
+    agent.expect(2, "proc_namespace_scans_total", **puppet.labels)
+
+    cluster.client.stop()
+    directory = cluster.state_db.parent
+    move = f"cp -a {directory} saved; mount -t tmpfs none {directory}; cp -a saved/. {directory}"
+    module_lab.run(["sh", "-ec", move])
+    cluster.client.start()
+    expect_hook(agent, "fsync", "tracepoint")
+    state_db = module_lab.inside(cluster.state_db)
+    truth.wait_until_idle(state_db)
+    unseen = truth.commits(state_db) - (seen := agent.scrape().sum("statedb_commits_total"))
+    cluster.run(jobs.batch("commits"))
+
+    def check(scrape):
+        assert scrape.sum("statedb_commits_total") == truth.commits(state_db) - unseen > seen
+        assert scrape.value("statedb_written_bytes_total") > 0
+
+    agent.eventually(check)
