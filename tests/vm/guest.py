@@ -9,13 +9,18 @@ import tempfile
 from pathlib import Path
 
 from tests.lab import programs
-from tests.vm import image
+from tests.vm import image, unpacked
 
 # What the guest sees. /srv is thrown away at power-off; /mnt is the exchange directory on the host.
 CHECKOUT = "/srv/allocscope"
 VENV = "/srv/venv"
 # At random addresses, QEMU would translate each new process's code afresh: Nomad starts four times slower.
 SPEED_OPTIONS = "mitigations=off norandmaps"
+# The console, and QEMU's options. The Cortex-A72 is that of the first Graviton.
+BOARDS = {
+    "x86_64": ("ttyS0", "-cpu", "qemu64"),
+    "aarch64": ("ttyAMA0", "-machine", "virt", "-cpu", "cortex-a72"),
+}
 NOT_COPIED = shutil.ignore_patterns(".*", "__pycache__", "build", "dist")
 
 COMMAND = f"""\
@@ -33,11 +38,11 @@ class GuestFailed(Exception):
     """The guest ended without reporting its command's status."""
 
 
-def _stage_python(staging):
+def _stage_python(staging, machine):
     """The checkout with its compiled probes, installed in a virtual environment as on the host."""
     shutil.copytree(image.CHECKOUT, staging / "allocscope", ignore=NOT_COPIED, symlinks=True)
     site = staging / f"venv/lib/python{image.PYTHON_VERSION}/site-packages"
-    shutil.copytree(image.libraries(), site, copy_function=os.link)
+    shutil.copytree(image.libraries(machine), site, copy_function=os.link)
     (site / "allocscope.pth").write_text(f"{CHECKOUT}/agent\n")
     (staging / "venv/pyvenv.cfg").write_text("home = /usr/bin\n")
     scripts = staging / "venv/bin"
@@ -57,16 +62,17 @@ def _stage_python(staging):
     )
 
 
-def _qemu(kernel, disks, exchange):
-    full = image.full()
+def _qemu(kernel, machine, disks, exchange):
+    boot = unpacked.KERNELS.get(kernel, image.full)()
+    console, *board = BOARDS[machine]
     return [
-        *("qemu-system-x86_64", "-accel", "tcg,thread=single", "-cpu", "qemu64", "-smp", "1", "-m", "4096"),
+        *(f"qemu-system-{machine}", *board, "-accel", "tcg,thread=single", "-smp", "1", "-m", "4096"),
         *("-nic", "none", "-display", "none", "-vga", "none", "-monitor", "none", "-no-reboot"),
         *("-serial", f"file:{exchange}/console", "-device", "virtio-rng-pci", "-snapshot"),
-        *("-kernel", full / f"vmlinuz-{kernel}", "-initrd", full / f"initrd-{kernel}"),
+        *("-kernel", boot / f"vmlinuz-{kernel}", "-initrd", boot / f"initrd-{kernel}"),
         *(word for disk in disks for word in ("-drive", f"file={disk},format=raw,if=virtio")),
         *("-virtfs", f"local,path={exchange},mount_tag=exchange,security_model=none"),
-        *("-append", f"console=ttyS0 quiet panic=-1 {SPEED_OPTIONS} systemd.unit=guest-command.service"),
+        *("-append", f"console={console} quiet panic=-1 {SPEED_OPTIONS} systemd.unit=guest-command.service"),
     ]
 
 
@@ -75,7 +81,8 @@ def run(kernel, command, exchange, timeout, bare=False, stream=None):
 
     The guest has `exchange` at /mnt. It leaves `output`, `status` and the kernel's `console` there.
     """
-    root = (image.bare() if bare else image.full()) / "root.img"
+    machine = "aarch64" if kernel == unpacked.ARM64 else "x86_64"
+    root = unpacked.arm64() if machine == "aarch64" else image.bare() if bare else image.full()
     exchange.mkdir(parents=True, exist_ok=True)
     status = exchange / "status"
     status.unlink(missing_ok=True)
@@ -86,10 +93,10 @@ def run(kernel, command, exchange, timeout, bare=False, stream=None):
         staging, payload = Path(scratch, "srv"), Path(scratch, "payload.img")
         (staging / "allocscope" if bare else staging).mkdir(parents=True)
         if not bare:
-            _stage_python(staging)
+            _stage_python(staging, machine)
         image.make_disk(staging, payload, "1G")
-        disks = [root, payload, image.lab_programs() / "programs.img"]
-        qemu = ["timeout", "--foreground", str(timeout), *_qemu(kernel, disks, exchange)]
+        disks = [root / "root.img", payload, image.lab_programs() / "programs.img"]
+        qemu = ["timeout", "--foreground", str(timeout), *_qemu(kernel, machine, disks, exchange)]
         with subprocess.Popen(qemu, stdin=subprocess.DEVNULL) as guest:
             follow = ["tail", "--bytes=+1", "--follow", f"--pid={guest.pid}", "-s0.2", exchange / "output"]
             with subprocess.Popen(follow, stdout=stream or sys.stdout):

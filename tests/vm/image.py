@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 
 from tests.lab import programs
@@ -98,20 +99,22 @@ def make_disk(tree, disk, size):
     run("mkfs.ext4", "-q", "-d", tree, disk, size)
 
 
-def _mirrors():
-    """The host's own Debian mirror if it serves our suite; with none, mmdebstrap picks Debian's."""
-    sources = Path("/etc/apt/sources.list.d/debian.sources")
-    return [sources] if sources.exists() and f"{SUITE}-security" in sources.read_text() else []
+def bootstrap(tree, packages, *options, suite=SUITE):
+    """From the host's own Debian mirror if it serves our suite; with none, mmdebstrap picks Debian's."""
+    own = Path("/etc/apt/sources.list.d/debian.sources")
+    sources = own.read_text() if own.exists() else ""
+    run(
+        *("env", "INITRD=No", "mmdebstrap", "--mode=root", *options, f"--include={','.join(packages)}"),
+        *(suite, tree, *(["-"] if f"{SUITE}-security" in sources else [])),
+        input=sources.replace(SUITE, suite),
+    )
 
 
 def _install_debian(directory, packages):
     tree = directory / "tree"
-    run(
-        *("env", "INITRD=No", "mmdebstrap", "--mode=root", "--variant=apt", "--architectures=amd64"),
-        f"--include={','.join(packages)}",
-        "--dpkgopt=force-unsafe-io",
+    bootstrap(
+        *(tree, packages, "--variant=apt", "--architectures=amd64", "--dpkgopt=force-unsafe-io"),
         *(f"--dpkgopt=path-exclude={pattern}" for pattern in UNUSED_PATHS),
-        *(SUITE, tree, *_mirrors()),
     )
     for name, text in FILES.items():
         (tree / name).write_text(text)
@@ -119,21 +122,22 @@ def _install_debian(directory, packages):
     return tree
 
 
-def _make_initrd(tree, release, initrd):
+def make_initrd(tree, release, initrd, modprobe):
+    """`modprobe` runs that program on the modules of `tree`, and returns its output."""
     staging = initrd.with_suffix(".tree")
     for name in ("dev", "modules", "root"):
         (staging / name).mkdir(parents=True)
-    shutil.copy(tree / "usr/bin/busybox", staging)
+    shutil.copy(tree / "bin/busybox", staging)
     (staging / "init").write_text(INIT)
     (staging / "init").chmod(0o755)
-    plan = run("chroot", tree, "modprobe", "--set-version", release, "--show-depends", "--all", *BOOT_MODULES)
+    plan = modprobe("--set-version", release, "--show-depends", "--all", *BOOT_MODULES)
     in_order = dict.fromkeys(line.split()[1] for line in plan.splitlines() if line.startswith("insmod "))
     for position, path in enumerate(in_order):
-        module = (tree / path.lstrip("/")).read_bytes()
+        module = (tree / path[path.index("lib/modules/") :]).read_bytes()
         unpacked = lzma.decompress(module) if path.endswith(".xz") else module
         (staging / f"modules/{position:02}.ko").write_bytes(unpacked)
     names = "\n".join(str(path.relative_to(staging)) for path in sorted(staging.rglob("*")))
-    run(tree / "usr/bin/busybox", "cpio", "-o", "-H", "newc", "-F", initrd, input=names, cwd=staging)
+    run(programs.system("busybox"), "cpio", "-o", "-H", "newc", "-F", initrd, input=names, cwd=staging)
     shutil.rmtree(staging)
 
 
@@ -145,7 +149,11 @@ def full():
         for kernel in KERNELS:
             (vmlinuz,) = tree.glob(f"boot/vmlinuz-{kernel}.*")
             shutil.copy(vmlinuz, directory / f"vmlinuz-{kernel}")
-            _make_initrd(tree, vmlinuz.name.removeprefix("vmlinuz-"), directory / f"initrd-{kernel}")
+            release, modprobe = (
+                vmlinuz.name.removeprefix("vmlinuz-"),
+                partial(run, "chroot", tree, "modprobe"),
+            )
+            make_initrd(tree, release, directory / f"initrd-{kernel}", modprobe)
 
     return cached("full", (SUITE, FULL_PACKAGES, UNUSED_PATHS, FILES, BOOT_MODULES, INIT), build)
 
@@ -159,7 +167,7 @@ def bare():
     return cached("bare", (SUITE, BARE_PACKAGES, UNUSED_PATHS, FILES), build)
 
 
-def libraries():
+def libraries(machine="x86_64"):
     """Holds the project's dependencies and pytest at their locked versions, for the guest's Python."""
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     wanted = [*project["dependencies"], *TEST_LIBRARIES]
@@ -169,12 +177,16 @@ def libraries():
         run(
             *(sys.executable, "-m", "pip", "install", "--no-compile", "--only-binary=:all:"),
             *("--python-version", PYTHON_VERSION, "--target", directory, "--constraint", lock),
-            *(f"--platform=manylinux{glibc}_x86_64" for glibc in ("2014", "_2_28", "_2_34")),
+            *(f"--platform=manylinux{glibc}_{machine}" for glibc in ("2014", "_2_28", "_2_34")),
             *wanted,
         )
         compile_bytecode(directory, "/srv/venv/lib/python3.11/site-packages")
 
-    return cached("libraries", (PYTHON_VERSION, wanted, lock.read_text()), build)
+    return cached(
+        "libraries" if machine == "x86_64" else f"{machine}-libraries",
+        (PYTHON_VERSION, wanted, lock.read_text()),
+        build,
+    )
 
 
 def lab_programs():

@@ -5,12 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.vm import guest, image
+from tests.vm import guest, image, unpacked
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.vm.run", description=__doc__)
-    parser.add_argument("--kernel", choices=image.KERNELS, default="6.1")
+    parser.add_argument("--kernel", choices=[*image.KERNELS, *unpacked.KERNELS], default="6.1")
     parser.add_argument("--bare", action="store_true", help="a guest without Python, libbpf or the checkout")
     parser.add_argument("--exchange", type=Path, help="a directory that the guest reads and writes at /mnt")
     parser.add_argument("--timeout", type=int, default=900, metavar="SECONDS")

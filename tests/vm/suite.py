@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.lab import programs
-from tests.vm import guest, image
+from tests.vm import guest, image, unpacked
 
 RESULTS = image.CHECKOUT / "build/vm"
 TIMEOUT_SECONDS = 60 * 60
 PYTEST = ["pytest", "-v", "--tb=short", "--durations=10", "-p", "no:cacheprovider"]
 SERVICE, SIGNALS = "tests/vm/inside/test_service.py", "tests/vm/inside/test_signals.py"
+FILE_SYSTEMS = "tests/vm/inside/test_file_systems.py"
 
 # Live tests that can mean nothing in the guest, and why.
 NOT_IN_GUEST = {
@@ -75,9 +76,14 @@ FULL = [
     *(site(kernel, "systemd", "first", "late", "tracepoint") for kernel in image.KERNELS),
     *(site(kernel, "cgroupfs", "first", "restarted") for kernel in image.KERNELS),
     site("6.1", "old-nomad", "first", "late"),
+    *(Pass(f"{kernel}-file-systems", kernel, [*PYTEST, FILE_SYSTEMS]) for kernel in image.KERNELS),
+    Pass(unpacked.ARM64, unpacked.ARM64, [*PYTEST, "tests/vm/inside/test_arm64.py"]),
     *(Pass(f"{kernel}-service", kernel, [*PYTEST, SERVICE]) for kernel in image.KERNELS),
     Pass("6.1-package", "6.1", ["sh", "/mnt/package.sh"], bare=True, prepare=prepare_packages),
 ]
+# Debian 11 will leave the mirrors, so this one runs only when it is named.
+TOO_OLD = Pass(unpacked.TOO_OLD, unpacked.TOO_OLD, [*PYTEST, "tests/vm/inside/test_old_kernel.py"])
+PASSES = (SMOKE, *FULL, TOO_OLD)
 
 
 def fetch_programs(passes):
@@ -112,16 +118,14 @@ def run_pass(each, follow):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.vm.suite", description=__doc__)
-    names = [each.name for each in (SMOKE, *FULL)]
+    names = [each.name for each in PASSES]
     parser.add_argument(
         "patterns", nargs="*", default=["6.*"], metavar="PASS", help=f"a name or pattern: {', '.join(names)}"
     )
     parser.add_argument("--guests", type=int, default=len(os.sched_getaffinity(0)), help="how many at once")
     args = parser.parse_args()
     passes = [
-        each
-        for each in (SMOKE, *FULL)
-        if any(fnmatch.fnmatch(each.name, pattern) for pattern in args.patterns)
+        each for each in PASSES if any(fnmatch.fnmatch(each.name, pattern) for pattern in args.patterns)
     ]
     if not passes:
         parser.error(f"no pass matches; choose from {', '.join(names)}")

@@ -18,6 +18,19 @@ def sh(*argv, **options):
     return result.stdout.strip()
 
 
+def mount_new(kind, point):
+    """An empty file system of that kind."""
+    backing = f"{point}.{kind}"
+    if kind == "overlay":
+        layers = {layer: f"{backing}/{layer}" for layer in ("lowerdir", "upperdir", "workdir")}
+        sh("mkdir", "-p", *layers.values())
+        sh("mount", "-t", kind, "-o", ",".join(map("=".join, layers.items())), kind, point)
+    else:
+        sh("truncate", "--size=512M", backing)
+        sh(*(["busybox", "mkdosfs"] if kind == "vfat" else [f"mkfs.{kind}"]), backing)
+        sh("mount", "-o", "loop", backing, point)
+
+
 class Machine(Lab):
     """Each program runs in a systemd scope of its own."""
 

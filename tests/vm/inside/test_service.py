@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import jobs, truth
+from tests.lab import hooks, jobs, truth
 from tests.lab.nomad import Cluster
 from tests.lab.support import wait_for
 from tests.vm.inside.machine import Machine, sh
@@ -28,22 +28,14 @@ def links():
     return json.loads(sh("bpftool", "--json", "link"))
 
 
-def system_call_tracepoints():
-    return {link["tp_name"] for link in links() if link.get("tp_name", "").startswith("sys_")} | {
-        program["name"]
-        for program in json.loads(sh("bpftool", "--json", "prog"))
-        if program.get("name", "").startswith(("dispatch_", "tin_", "tout_"))
-    }
-
-
 def test_runs_confined_on_fentry_and_leaves_nothing(machine):
     before = links()
     agent = Unit(machine)
     scrape = agent.scrape()
     assert scrape.by("probe_up", "probe") == dict.fromkeys(PROBES, 1)
-    assert scrape.by("probe_up", "probe", hook="fentry").keys() == {"fsync", "procscan"}
+    assert scrape.by("probe_up", "probe", hook="fentry").keys() >= {"fsync", "procscan"}
     assert {"trace_fentry", "trace_fexit"} <= {link.get("attach_type") for link in links()}
-    assert not system_call_tracepoints()
+    assert not hooks.system_call_tracepoints(agent.pid)
 
     status = truth.status(agent.pid)
     assert "0" not in (status["Uid"], status["Gid"])
@@ -76,8 +68,8 @@ def test_cannot_open_dockers_sockets(machine):
 @pytest.mark.slow
 def test_tracepoints_are_attached_when_asked_for(machine):
     """Also shows that the test above would notice them."""
-    Unit(machine, ALLOCSCOPE_HOOKS="tracepoint")
-    assert {"sys_enter", "sys_exit"} <= system_call_tracepoints()
+    agent = Unit(machine, ALLOCSCOPE_HOOKS="tracepoint")
+    assert {"sys_enter", "sys_exit"} == hooks.system_call_tracepoints(agent.pid)
     assert not {"trace_fentry", "trace_fexit"} & {link.get("attach_type") for link in links()}
 
 

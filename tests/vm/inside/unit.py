@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+from allocscope.model import metrics
 from tests.lab.agent import ALLOCSCOPE, Allocscope
 from tests.lab.sandbox import CHECKOUT
 from tests.vm.inside.machine import sh
@@ -11,7 +12,7 @@ from tests.vm.inside.machine import sh
 SHIPPED = CHECKOUT / "systemd"
 UNITS = Path("/run/systemd/system")
 SETTINGS = Path("/etc/allocscope")
-PROBES = {"consul", "fsync", "procscan", "usage", "statedb", "evals"}
+PROBES = set(metrics.PROBES)
 
 
 class UnitProcess:
