@@ -29,9 +29,9 @@ struct bpf_iter__task_file___mounts {
 #define NAMESPACES_OF(task) ((struct nsproxy___mounts *)READ((task)->nsproxy))
 
 /* A record says only that something has changed, so one that does not fit is no loss. */
-RINGBUF(changes, 64 * 1024);
+RINGBUF(changes, 64 * 1024 /* one page, on any kernel */);
 /* The kernel numbers the versions of each namespace's mount table. */
-MAP(versions, MAP_LRU_HASH, u32, u64, 8192, 0);
+MAP(versions, MAP_LRU_HASH, u32, u64, 4096, 0);
 
 INLINE void announce_change(void)
 {

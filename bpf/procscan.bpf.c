@@ -62,7 +62,7 @@ int open_in_net(u64 *context)
  * The open files whose listing was counted as it began, so that its close must not be. The value tells whether
  * that close will be seen. If not, Python deletes the entry before the tracepoint goes.
  */
-MAP(counted, MAP_LRU_HASH, u64, u32, 4096, 0);
+MAP(counted, MAP_LRU_HASH, u64, u32, 1024, 0);
 
 INLINE void count_traced_scan(struct file *file)
 {

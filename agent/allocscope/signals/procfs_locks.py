@@ -61,33 +61,39 @@ class ProcfsLocks:
                 unfinished.add(MountTable(namespace, version))
         is_settled = not unfinished
         known, self._mounted = self._mounted, {}
-        for table in (each for each in threads if each not in unfinished):
+        for table in threads:
             try:
                 mounted = known[table] if table.version and table in known else _procfs_mounts(threads[table])
-                if _PROC in mounted and mounted[_PROC] not in self._held:
+                if _PROC in mounted and mounted[_PROC] not in self._held and table not in unfinished:
                     is_settled &= not self._lock(mounted[_PROC], threads[table])
                 self._mounted[table] = mounted
             except OSError:
                 # Its threads have ended since they were listed.
                 is_settled = False
-        points = {device: point for each in self._mounted.values() for point, device in each.items()}
-        for device in self._held.keys() - points.keys():
+        in_use = {device for mounted in self._mounted.values() for device in mounted.values()}
+        for device in self._held.keys() - in_use:
             os.close(self._held.pop(device))
-        return Coverage([point for device, point in points.items() if device not in self._held], is_settled)
+        finished = (mounted for table, mounted in self._mounted.items() if table not in unfinished)
+        unlocked = [point for each in finished for point, device in each.items() if device not in self._held]
+        return Coverage(unlocked, is_settled)
 
     def close(self) -> None:
         while self._held:
             os.close(self._held.popitem()[1])
 
     def _lock(self, device: int, threads: list[int]) -> bool:
-        """Returns whether the lock was taken."""
+        """Returns whether the lock was taken. Raises OSError if the threads have ended."""
+        home = f"/proc/{_outside_chroots(threads)}/root"
         if len(self._held) < MAX_LOCKS:
             with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
-                root = os.open(f"/proc/{_outside_chroots(threads)}/root{_PROC}", _FLAGS)
+                root = os.open(home + _PROC, _FLAGS)
                 cleanup.callback(os.close, root)
                 if os.fstat(root).st_dev == device:
                     fcntl.fcntl(root, _F_OFD_SETLK, _READ_LOCK)
                     self._held[device] = fcntl.fcntl(root, fcntl.F_DUPFD_CLOEXEC, self._first_descriptor)
+        if device not in self._held:
+            with contextlib.suppress(PermissionError):
+                os.readlink(home)
         return device in self._held
 
 
