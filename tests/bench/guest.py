@@ -1,9 +1,12 @@
-"""What the fentry hooks add to calls that they do not watch, on Linux 6.12 under emulation."""
+"""What both free kinds of hook add to calls that they do not watch, on Linux 6.12 under emulation."""
 
 import subprocess
 import sys
 
-HOOKS = ["python", "-m", "tests.bench.hooks", "--alone", "--rounds=3", "getppid", "write"]
+HOOKS = [
+    *("python", "-m", "tests.bench.hooks", "getppid", "write", "open"),
+    *("--rounds=3", "--floods=0", "--hooks", "fentry", "events"),
+]
 
 if __name__ == "__main__":
     sys.exit(subprocess.run([sys.executable, "-m", "tests.vm.run", "--kernel=6.12", "--", *HOOKS]).returncode)

@@ -10,39 +10,44 @@ import os
 import statistics
 import subprocess
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from tests.bench.measure import figure, print_table, ratio
-from tests.bench.tools import Bpftrace, Tcpdump, empty_programs
-from tests.lab import flood
+from tests.bench.tools import Bpftrace
+from tests.lab import flood, hooks
 from tests.lab.agent import Allocscope
 from tests.lab.sandbox import Lab
 
 CORE = max(os.sched_getaffinity(0))
 BATCHES = 100
-OTHER_PROBES = "allocscope without its Consul probe"
-TOOLS = {
-    "nothing": lambda _: nullcontext(),
-    "allocscope": Allocscope,
-    OTHER_PROBES: lambda lab: Allocscope(lab, "--no-collector.consul"),
-    "bpftrace": Bpftrace,
-    "tcpdump": Tcpdump,
-    "empty programs": empty_programs,
-}
-ACTIONS_OF = {"tcpdump": ["consul"], OTHER_PROBES: ["consul", "round-trip", "bulk"]}
+TARGET_PERCENT = 2
 # The action in flood.py, and how many make a batch.
-OPERATIONS = {
-    "Consul request": ("consul", 100),
-    "fsync": ("fsync", 1000),
-    "/proc listing": ("scan-start", 500),
-    "open in /proc": ("proc-open", 300),
+WATCHED = {"fsync": ("fsync", 50), "/proc listing": ("scan-start", 200), "open in /proc": ("proc-open", 300)}
+BYSTANDERS = {
     "fork, exec and exit": ("spawn", 3),
     "unrelated getppid": ("getppid", 5000),
     "unrelated write": ("write", 3000),
     "unrelated open and close": ("open", 500),
-    "unrelated TCP round trip": ("round-trip", 100),
-    "unrelated TCP, 64 KB": ("bulk", 50),
 }
+OPERATIONS = WATCHED | BYSTANDERS
+FLOODS = {"scan": 2000, "scan-start": 500_000, "fsync": 100_000, "proc-open": 500_000}
+
+
+@contextmanager
+def settled(hook, lab):
+    with Allocscope(lab, f"--hooks={hook}") as agent:
+        if hook != "tracepoint":
+            hooks.wait_until_free(agent)
+        yield agent
+
+
+def agents(*kinds):
+    return {f"--hooks={hook}": partial(settled, hook) for hook in kinds}
+
+
+NOTHING = {"nothing": lambda _: nullcontext()}
+TOOLS = NOTHING | agents("auto", "tracepoint") | {"bpftrace": Bpftrace}
 
 
 def measure(lab, rounds, tools, operations):
@@ -54,66 +59,63 @@ def measure(lab, rounds, tools, operations):
         for tool, start in tools.items():
             with start(lab) as running:
                 for name, (action, batch) in operations.items():
-                    if action in ACTIONS_OF.get(tool, [action]):
-                        print(action, batch, file=worker.stdin, flush=True)
-                        times[name][tool].append(float(worker.stdout.readline()))
+                    print(action, batch, file=worker.stdin, flush=True)
+                    times[name][tool].append(float(worker.stdout.readline()))
             if tool == "bpftrace" and operations == OPERATIONS:
                 # A peer that saw nothing would look cheap.
-                assert all(
-                    f"@{sums}[" in running.log() for sums in ("codes", "syncs", "scans", "opens", "cpu")
-                )
+                assert all(f"@{sums}[" in running.log() for sums in ("syncs", "scans", "opens", "cpu"))
     worker.communicate()
     return times
 
 
 def report(times):
-    rows, consul_rows = [], []
+    rows = []
     for name, by_tool in times.items():
         bare = by_tool.pop("nothing")
         added = {tool: [a - b for a, b in zip(each, bare, strict=True)] for tool, each in by_tool.items()}
-        ours, floor = added.pop("allocscope"), added.pop("empty programs", None)
-        if others := added.pop(OTHER_PROBES, None):
-            alone = [a - b for a, b in zip(ours, others, strict=True)]
-            consul_rows.append([f"{name}: the Consul probe's part", "", figure(alone, ""), "", ""])
-        peers = [f"{tool} {figure(each, '')}: {ratio(ours, each)}" for tool, each in added.items()]
-        bare_median = f"{statistics.median(bare):,.0f}"
-        rows.append(
-            [name, bare_median, figure(ours, ""), figure(floor, "") if floor else "", "; ".join(peers)]
-        )
-    print_table(
-        ["Operation, in ns", "Bare", "allocscope adds", "Empty programs add", "Peer adds: ratio"],
-        *rows,
-        *consul_rows,
-    )
+        peer = added.pop("bpftrace", None)
+        for tool, ours in added.items():
+            percent = 100 * statistics.median(ours) / statistics.median(bare)
+            has_target = name in BYSTANDERS and "tracepoint" not in tool
+            verdict = ("met" if percent < TARGET_PERCENT else "missed") if has_target else ""
+            beside = f"{figure(peer, '')}: {ratio(ours, peer)}" if peer else ""
+            figures = [f"{statistics.median(bare):,.0f}", figure(ours, ""), f"{percent:.1f}%"]
+            rows.append([name, tool, *figures, verdict, beside])
+    heading = ["Operation, in ns", "allocscope", "Bare", "Adds", "Share", f"Under {TARGET_PERCENT}%"]
+    print_table([*heading, "bpftrace adds: ratio"], *rows)
 
 
-def count_floods(lab):
+def count_floods(lab, share):
     """Both cores do nothing else, while the agent is scraped."""
     rows = []
-    with Allocscope(lab) as agent:
-        for action, counter in flood.COUNTERS.items():
-            count = 2000 if action == "scan" else 500_000
-            scrapes = flood.on_two_cores(lab, agent, action, count)
-            counted = scrapes[-1].sum(counter, process="flood")
-            rows.append([counter, f"{2 * count:,}", f"{counted:,.0f}", len(scrapes)])
-    print_table(["Flood", "Done", "Counted", "Scrapes meanwhile"], *rows)
+    for tool, start in agents("auto", "tracepoint").items():
+        with start(lab) as agent:
+            for action, full_count in FLOODS.items():
+                counter, count = flood.COUNTERS[action.removesuffix("-start")], int(share * full_count)
+                if hooks.is_left_out(before := agent.scrape(), counter):
+                    continue
+                scrapes = flood.on_two_cores(lab, agent, action, count)
+                counted = scrapes[-1].sum(counter, process="flood") - before.sum(counter, process="flood")
+                rows.append([action, tool, f"{2 * count:,}", f"{2 * count - counted:,.0f}", len(scrapes)])
+    print_table(["Flood", "allocscope", "Done", "Lost", "Scrapes meanwhile"], *rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--floods", type=float, default=1, metavar="SHARE", help="of their full size")
+    parser.add_argument("--hooks", nargs="+", metavar="KIND", help="only these kinds, and no peer")
     parser.add_argument("actions", nargs="*", help="only these actions of tests/lab/flood.py")
     args = parser.parse_args()
-    tools = dict(list(TOOLS.items())[:2]) if args.alone else TOOLS
+    tools = NOTHING | agents(*args.hooks) if args.hooks else TOOLS
     operations = {
         name: each for name, each in OPERATIONS.items() if each[0] in args.actions or not args.actions
     }
     with Lab() as lab:
         lab.take_machine_lock()
         report(measure(lab, args.rounds, tools, operations))
-        if not args.alone:
-            count_floods(lab)
+        if args.floods:
+            count_floods(lab, args.floods)
 
 
 if __name__ == "__main__":

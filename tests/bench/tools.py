@@ -1,22 +1,16 @@
 """The peers, each started in a lab with its best configuration for the same information."""
 
 import ctypes
-import os
 import struct
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from allocscope.kernel.host import cgroup2_root
-from tests.lab import programs
+from tests.lab import hooks, programs
+from tests.lab.agent import Allocscope
 from tests.lab.service import Service
 
 SCRIPTS = Path(__file__).with_name("peers")
-CGROUP_SKB, RAW_TRACEPOINT = 8, 17
-CGROUP_DIRECTIONS = (0, 1)
-TRACEPOINTS = (
-    *(b"sys_enter", b"sys_exit", b"inet_sock_set_state"),
-    *(b"sched_process_" + event for event in (b"fork", b"exec", b"exit", b"free")),
-)
+RAW_TRACEPOINT = 17
 
 
 class Bpftrace(Service):
@@ -77,7 +71,9 @@ class ProcessExporter(Service):
 
 @contextmanager
 def empty_programs(lab):
-    """The least that allocscope's hooks can cost: on each, a program that only returns."""
+    """The least that allocscope can cost: a program that only returns, on each of its tracepoints."""
+    agent = next(each for each in reversed(lab.services) if isinstance(each, Allocscope))
+    hooks.wait_until_free(agent)
     libbpf = ctypes.CDLL("libbpf.so.1")
     return_one = struct.pack("<2Q", 1 << 32 | 0xB7, 0x95)
     with ExitStack() as stack:
@@ -85,13 +81,7 @@ def empty_programs(lab):
         def hold(descriptor):
             return stack.enter_context(open(descriptor, "rb")).fileno()
 
-        def load(kind):
-            return hold(libbpf.bpf_prog_load(kind, None, b"GPL", return_one, ctypes.c_size_t(2), None))
-
-        for tracepoint in TRACEPOINTS:
-            hold(libbpf.bpf_raw_tracepoint_open(tracepoint, load(RAW_TRACEPOINT)))
-        cgroup = os.open(lab.inside(cgroup2_root()), os.O_RDONLY)
-        stack.callback(os.close, cgroup)
-        for direction in CGROUP_DIRECTIONS:
-            hold(libbpf.bpf_link_create(load(CGROUP_SKB), cgroup, direction, None))
+        for name in hooks.tracepoints(agent.pid):
+            program = libbpf.bpf_prog_load(RAW_TRACEPOINT, None, b"GPL", return_one, ctypes.c_size_t(2), None)
+            hold(libbpf.bpf_raw_tracepoint_open(name.encode(), hold(program)))
         yield

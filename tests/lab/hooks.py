@@ -7,12 +7,17 @@ from pathlib import Path
 from tests.lab.support import wait_for
 
 
-def system_call_tracepoints(pid):
-    names = set()
+def tracepoints(pid):
+    """One name for each program that the process has on one."""
+    names = []
     for entry in Path(f"/proc/{pid}/fdinfo").iterdir():
         with suppress(OSError):
-            names.update(re.findall(r"^tp_name:\s+(sys_\w+)", entry.read_text(), re.MULTILINE))
+            names += re.findall(r"^tp_name:\s+(\w+)", entry.read_text(), re.MULTILINE)
     return names
+
+
+def system_call_tracepoints(pid):
+    return {name for name in tracepoints(pid) if name.startswith("sys_")}
 
 
 def wait_until_free(agent):
