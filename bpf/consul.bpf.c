@@ -1,354 +1,602 @@
-/* Requests, bytes and connections to Consul, counted on the caller's socket. Every packet passes unchanged. */
-enum { REQUESTS, NANOSECONDS, RESPONSE_BYTES };
-enum { REQUEST_BYTES, CONNECTIONS_OPENED };
-#define COLUMNS 3
-#define MAX_ROWS 32768
-#include "counts.h"
-#include "scanner.h"
-
-struct settings {
-	u64 duration_bounds[DURATION_BOUNDS];
-	u16 ports[16]; /* in network order, ended by 0 */
-};
-SETTINGS(struct settings settings);
-
-/* The facts of a request line and of a status line, and a row's detail; see signals/consul_grammar.py. */
-#define ROUTE_MASK 0x7f /* 0 is `opaque` */
-#define METHOD_MASK 0x780
-#define BLOCKING 0x800
-#define MAY_HAVE_BODY 0x1000
-#define CODE_MASK 0xfff /* one digit in each four bits; 0 is `none` */
-#define CODE_SHIFT 12
-#define BUCKET_SHIFT 24
-#define UNTIMED 0xf
-#define ANSWERED (1 << 28)
-
-enum phase {
-	IDLE, /* the caller's next byte may start a request */
-	REQUEST_LINE,
-	REQUEST_BODY, /* an agent's, in which ids may still come */
-	WAITING,
-};
-
-struct connection {
-	u32 caller;
-	u32 charged; /* the caller, or the agent acting for one allocation */
-	u32 phase;
-	u32 request; /* the facts of the last request line */
-	u32 sent, received; /* the sequence numbers after the highest bytes seen */
-	u32 status_sequence; /* of the next byte that the status scanner needs */
-	bool sent_known, received_known;
-	bool refused; /* Consul answers an error without reading the body, so more of it may follow */
-	bool abandoned;
-	u64 held_bytes; /* sent, and not yet known to be whose or for which route */
-	u64 asked_at, first_byte_at;
-	struct scanner scanner;
-};
-MAP(connections, MAP_SK_STORAGE, int, struct connection, 0, NO_PREALLOC);
-
 /*
- * Every caller's socket, by address, for Python to count. An iterator may not give storage to a socket older
- * than allocscope, so it leaves the sequence numbers here for the next packet to start from.
+ * Requests, bytes and connections to Consul. Every packet passes unchanged.
+ *
+ * The two packet programs hang on Consul's own cgroup, so nobody else's packets meet them. The caller is found by
+ * pairing the connection's two ends. Only for a Consul on another host do they hang on the root, and count at the caller.
  */
-struct open_socket {
-	u32 caller, established;
-	u32 sent, received;
+#include "exchange.h"
+
+/* A caller's end that waits to be claimed by the other. Those to other hosts are pushed out in time. */
+struct dial {
+	u64 socket;
+	u32 caller, port;
 };
-HASH(sockets, u64, struct open_socket, 32768);
-COUNTER(lost_sockets);
+MAP(dials, MAP_LRU_HASH, struct handshake, struct dial, 8192, 0);
+/* While older connections are paired: the accepting end of each, or 0 if that is not Consul's. */
+HASH(older_ends, struct handshake, u64, 65536);
 
-enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_FIN_WAIT1 = 4, TCP_CLOSE = 7, TCP_LISTEN = 10 };
-#define BOTH_WAYS_SHUT 3
-/* Beyond any TCP window: a segment further ahead than this does not belong to the stream. */
-#define MAX_GAP (1 << 27)
+enum switch_name {
+	ANY_PORT, /* NAT may lead any port to Consul, so every caller is noted */
+	AT_ROOT, /* set by Python */
+	SWITCHES,
+};
+MAP(switches, MAP_ARRAY, u32, u32, SWITCHES, 0);
+
+/* Asks Python to look at a process, or with 0 at the listeners and destinations. */
+RINGBUF(news, 16 * 1024);
+
 #define PASS 1
+/* Consul turns a caller away as soon as it accepts the connection. */
+#define REFUSAL_NANOSECONDS 2000000000ULL
 
-INLINE bool is_watched(u16 port)
+INLINE bool is_on(u32 name)
 {
-#pragma unroll
-	for (u32 index = 0; index < COUNT_OF(settings.ports); index++) {
-		if (!settings.ports[index])
-			break;
-		if (settings.ports[index] == port)
-			return true;
-	}
-	return false;
+	u32 *value = bpf_map_lookup_elem(&switches, &name);
+
+	return value && *value;
 }
 
-/* Moves a stream's mark past a segment, and returns by how much: a retransmission moves it by nothing. */
-INLINE u32 advance(u32 *mark, struct segment *segment)
+INLINE void switch_on(u32 name)
 {
-	u32 end = segment->sequence + segment->size;
+	u32 *value = bpf_map_lookup_elem(&switches, &name);
 
-#pragma unroll
-	for (int attempt = 0; attempt < 3; attempt++) {
-		u32 before = *(volatile u32 *)mark;
-
-		if (end - before - 1 >= MAX_GAP)
-			break;
-		/* Two CPUs may deliver to one socket at once. */
-		if (__sync_val_compare_and_swap(mark, before, end) == before)
-			return end - before;
-	}
-	return 0;
+	if (value)
+		*value = true;
 }
 
-INLINE void book_held_bytes(struct connection *connection)
+INLINE void tell_python(u32 pid)
 {
-	u64 bytes = __sync_lock_test_and_set(&connection->held_bytes, 0);
-
-	if (bytes)
-		add(row_of(connection->charged, connection->request & ROUTE_MASK), REQUEST_BYTES, bytes);
+	bpf_ringbuf_output(&news, &pid, sizeof(pid), 0);
 }
 
-/* Counts the request in flight, unless the answer and the close race and the other one has. */
-INLINE bool finish_request(struct connection *connection, u32 code, u32 response_bytes)
+INLINE struct connection *connection_at(u64 socket)
 {
-	if (__sync_lock_test_and_set(&connection->phase, IDLE) < REQUEST_BODY)
-		return false;
-	if (connection->held_bytes)
-		book_held_bytes(connection);
-	u32 request = connection->request;
-	bool timed = code && !(request & BLOCKING);
-	u64 duration = timed ? connection->first_byte_at - connection->asked_at : 0;
-	u32 bucket = timed ? bucket_of(duration, settings.duration_bounds) : UNTIMED;
-	u32 detail = ANSWERED | bucket << BUCKET_SHIFT | code << CODE_SHIFT | (request & (METHOD_MASK | ROUTE_MASK));
-	struct row *row = row_of(connection->charged, detail);
-	connection->refused = code >= 0x300 && request & MAY_HAVE_BODY;
-	add(row, REQUESTS, 1);
-	add(row, NANOSECONDS, duration);
-	add(row, RESPONSE_BYTES, response_bytes);
-	return true;
+	return bpf_map_lookup_elem(&connections, &socket);
 }
 
-INLINE void forget_request(struct connection *connection)
+INLINE void forget_connection(u64 socket)
 {
-	connection->request = 0;
-	connection->charged = connection->caller;
+	bpf_map_delete_elem(&connections, &socket);
 }
 
-/* Returns whether the bytes sent so far can be booked. */
-INLINE bool follow_request(struct __sk_buff *packet, struct connection *connection, u32 offset, u32 size)
+INLINE struct connection *remember_connection(u64 socket, struct connection *connection)
 {
-	struct scanner *scanner = &connection->scanner;
-
-	scanner->ids.wanted = ROLE_OF(connection->caller) == AGENT;
-	if (scan(packet, scanner, offset, size) && scanner->facts & ROUTE_MASK)
-		scanner->facts |= LINE_COMPLETE;
-	if (!(scanner->facts & LINE_COMPLETE)) {
-		if (scanner->state != FINISHED)
-			return false;
-		if (!connection->refused)
-			forget_request(connection);
-		connection->phase = IDLE;
-		return true;
-	}
-	if (connection->phase == REQUEST_LINE) {
-		connection->request = scanner->facts;
-		connection->status_sequence = connection->received;
-		connection->asked_at = bpf_ktime_get_ns();
-		connection->first_byte_at = 0;
-	}
-	connection->charged = scanner->ids.served ?: connection->caller;
-	if (scanner->ids.wanted && scanner->state != FINISHED) {
-		connection->phase = REQUEST_BODY;
-		return scanner->ids.served;
-	}
-	restart(scanner, STATUS_START);
-	connection->phase = WAITING;
-	return true;
+	if (!bpf_map_update_elem(&connections, &socket, connection, UPDATE_ANY))
+		return connection_at(socket);
+	increment(&lost_sockets);
+	return NULL;
 }
 
-INLINE struct connection *storage_of(void *socket)
+/* The caller's entry, unless its socket has gone and the address serves another. */
+INLINE struct connection *callers_end(struct dial *dial, struct handshake *handshake)
 {
-	struct connection *connection = bpf_sk_storage_get(&connections, socket, NULL, 0);
+	struct connection *connection = dial ? connection_at(dial->socket) : NULL;
 
-	if (connection)
-		return connection;
-	u64 address = (u64)socket;
-	struct open_socket *old = bpf_map_lookup_elem(&sockets, &address);
-	if (!old)
-		return NULL;
-	struct connection claimed = {
-		.caller = old->caller,
-		.charged = old->caller,
-		.sent = old->sent,
-		.received = old->received,
-		.sent_known = old->sent || old->received,
-		.received_known = old->sent || old->received,
-	};
-	return bpf_sk_storage_get(&connections, socket, &claimed, STORAGE_CREATE);
+	return connection && connection->progress.handshake.caller == handshake->caller ? connection : NULL;
 }
 
-/* The connection that a packet with a payload or a SYN belongs to, if it is a caller's. */
-INLINE struct connection *connection_of(struct __sk_buff *packet, struct segment *segment)
+INLINE void watch_packet(struct __sk_buff *packet, bool arriving)
 {
 	struct bpf_sock *socket = packet->sk;
-
-	if (!socket || !is_watched(socket->dst_port) || !read_segment(segment, packet))
-		return NULL;
-	if (!segment->size && !(segment->flags & TCP_SYN))
-		return NULL;
-	return storage_of(socket);
-}
-
-SEC("cgroup_skb/egress")
-int watch_requests(struct __sk_buff *packet)
-{
 	struct segment segment;
-	struct connection *connection = connection_of(packet, &segment);
 
-	if (!connection)
-		return PASS;
-	if (!connection->sent_known) {
-		connection->sent = segment.sequence;
-		connection->sent_known = true;
-	}
-	/* The socket is locked while it sends. */
-	u32 fresh = segment.sequence + segment.size - connection->sent;
-	if (fresh - 1 >= MAX_GAP)
-		return PASS;
-	connection->sent += fresh;
-	connection->held_bytes += fresh;
-	if (connection->phase == IDLE) {
-		restart(&connection->scanner, REQUEST_START);
-		connection->phase = REQUEST_LINE;
-	}
-	u32 size = fresh < segment.size ? fresh : segment.size;
-	if (connection->phase == WAITING || follow_request(packet, connection, packet->len - size, size))
-		book_held_bytes(connection);
-	return PASS;
-}
+	if (!socket || !may_be_consuls(socket->src_port, __builtin_bswap16(socket->dst_port)))
+		return;
+	if (!read_segment(&segment, packet) || !segment.size)
+		return;
+	struct connection *connection = connection_at((u64)socket);
+	bool is_request = connection && connection->standing.at_consul == arriving;
+	if (!connection && arriving && socket->state != TCP_ESTABLISHED) {
+		/* When Consul's backlog is full, it is the first request that completes the handshake. */
+		struct handshake handshake = { segment.sequence, segment.acknowledged };
 
-/* Returns whether the segment completed the status line. Its bytes may have been counted already. */
-INLINE bool follow_status(struct __sk_buff *packet, struct connection *connection, struct segment *segment)
-{
-	u32 skipped = connection->status_sequence - segment->sequence;
-
-	if (connection->phase < REQUEST_BODY || skipped >= segment->size)
-		return false;
-	if (connection->phase == REQUEST_BODY) {
-		restart(&connection->scanner, STATUS_START);
-		connection->phase = WAITING;
+		connection = callers_end(bpf_map_lookup_elem(&dials, &handshake), &handshake);
+		is_request = true;
 	}
-	if (!connection->first_byte_at)
-		connection->first_byte_at = bpf_ktime_get_ns();
-	connection->status_sequence = segment->sequence + segment->size;
-	scan(packet, &connection->scanner, segment->offset + skipped, segment->size - skipped);
-	return connection->scanner.state == FINISHED;
+	if (!connection || connection->progress.deaf)
+		return;
+	if (is_request)
+		see_request(packet, connection, &segment);
+	else
+		see_response(packet, connection, &segment);
 }
 
 SEC("cgroup_skb/ingress")
-int watch_responses(struct __sk_buff *packet)
+int watch_arrivals(struct __sk_buff *packet)
 {
-	struct segment segment;
-	struct connection *connection = connection_of(packet, &segment);
-
-	if (!connection || connection->abandoned)
-		return PASS;
-	if (!connection->received_known) {
-		if (!(segment.flags & TCP_SYN))
-			return PASS;
-		connection->received = connection->status_sequence = segment.sequence;
-		connection->received_known = true;
-		add(row_of(connection->caller, 0), CONNECTIONS_OPENED, 1);
-	}
-	if (!segment.size)
-		return PASS;
-	u32 fresh = advance(&connection->received, &segment);
-	if (follow_status(packet, connection, &segment)) {
-		u32 facts = connection->scanner.facts;
-
-		if (finish_request(connection, facts & LINE_COMPLETE ? facts & CODE_MASK : 0, fresh))
-			return PASS;
-	}
-	if (fresh && connection->phase == REQUEST_LINE)
-		forget_request(connection);
-	if (fresh)
-		add(row_of(connection->charged, connection->request & ROUTE_MASK), RESPONSE_BYTES, fresh);
+	watch_packet(packet, true);
 	return PASS;
 }
 
-INLINE bool is_consul_socket(struct sock *socket)
+SEC("cgroup_skb/egress")
+int watch_departures(struct __sk_buff *packet)
 {
-	return is_watched(socket->__sk_common.skc_dport) && socket->sk_protocol == IPPROTO_TCP;
+	watch_packet(packet, false);
+	return PASS;
 }
 
-INLINE void open_connection(struct sock *socket, u64 address)
+/* Python decides. This only spares it most processes. */
+INLINE bool may_be_consul(struct task_struct *task)
 {
-	struct connection *connection = bpf_sk_storage_get(&connections, socket, NULL, STORAGE_CREATE);
-	struct open_socket opened = { .caller = owner_of(bpf_get_current_task_btf()) };
+	u32 role = ROLE_OF(identity_of(task));
+	struct word command;
 
-	if (connection)
-		*connection = (struct connection){ .caller = opened.caller, .charged = opened.caller };
-	if (bpf_map_update_elem(&sockets, &address, &opened, UPDATE_ANY) || !connection)
-		increment(&lost_sockets);
+	read_command(&command, task);
+	return role == AGENT || role == CONSUL || STARTS_WITH(command.text, "consul");
 }
 
-INLINE void close_connection(struct sock *socket, int state)
+/* A Go program takes far longer to begin listening than Python takes to attach to its cgroup. */
+SEC("tp_btf/sched_process_exec")
+int watch_starts(u64 *context)
 {
-	struct connection *connection = storage_of(socket);
+	struct task_struct *task = (void *)context[0];
+
+	if (may_be_consul(task))
+		tell_python(task->tgid);
+	return 0;
+}
+
+INLINE u32 *vantage_of(struct task_struct *task)
+{
+	u32 pid = task->tgid;
+
+	return bpf_map_lookup_elem(&consuls, &pid);
+}
+
+INLINE void read_endpoint(struct endpoint *endpoint, struct sock *socket)
+{
+	read_address(&endpoint->address, socket, false);
+	endpoint->network = network_of(socket);
+	endpoint->port = local_port(socket);
+}
+
+/* Returns whether it is a new one, and may serve the API. */
+INLINE bool note_listener(struct sock *socket, struct task_struct *task, u32 vantage)
+{
+	struct endpoint endpoint;
+
+	read_endpoint(&endpoint, socket);
+	u8 flags = port_flags(endpoint.port);
+	if (flags & NOT_API)
+		return false;
+	struct listener listener = {};
+	listener.cgroup = cgroup_of(socket);
+	listener.pid = task->tgid;
+	listener.vantage = vantage;
+	listener.is_api = flags & WATCHED;
+	mark_port(endpoint.port, LISTENED);
+	if (endpoint.network != settings.network)
+		switch_on(ANY_PORT);
+	return !bpf_map_update_elem(&listeners, &endpoint, &listener, UPDATE_NOEXIST);
+}
+
+/* The listener of Consul's that accepted a socket, and its endpoint. */
+INLINE struct listener *listener_of(struct sock *socket, struct endpoint *endpoint)
+{
+	if (!(port_flags(local_port(socket)) & LISTENED))
+		return NULL;
+	read_endpoint(endpoint, socket);
+	struct listener *listener = bpf_map_lookup_elem(&listeners, endpoint);
+	if (listener)
+		return listener;
+	endpoint->address = (struct address){};
+	return bpf_map_lookup_elem(&listeners, endpoint);
+}
+
+/* Whether a connection to this port is followed at the caller until its other end turns up. */
+INLINE bool may_be_remote(u32 port)
+{
+	return port_flags(port) & (WATCHED | DIALLED);
+}
+
+INLINE void begin_dialling(struct sock *socket)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	u8 flags = port_flags(peer_port(socket));
+
+	if (!(flags & WATCHED) && (settings.ports_given || !(flags & (LISTENED | DIALLED) || is_on(ANY_PORT))))
+		return;
+	/* What a relay passes on has been counted already, at its own listener. */
+	u32 *vantage = vantage_of(task);
+	if (vantage && *vantage == AS_RELAY)
+		return;
+	struct connection connection = {};
+	connection.standing.caller = owner_of(task);
+	connection.progress.deaf = true;
+	remember_connection((u64)socket, &connection);
+}
+
+INLINE void begin_at(struct connection *connection, struct handshake *handshake, u32 caller, u32 port)
+{
+	struct progress *progress = &connection->progress;
+
+	connection->standing.caller = progress->charged = caller;
+	connection->standing.stage = OPEN;
+	progress->handshake = *handshake;
+	progress->sent = handshake->caller;
+	progress->received = handshake->server;
+	progress->dialled_port = port;
+	progress->deaf = false;
+}
+
+INLINE struct destination *destination_of(struct connection *connection)
+{
+	struct endpoint endpoint = connection->standing.server;
+
+	return bpf_map_lookup_elem(&destinations, &endpoint);
+}
+
+INLINE void note_destination(struct connection *connection, struct sock *socket)
+{
+	struct endpoint endpoint = { .port = peer_port(socket) };
+
+	read_address(&endpoint.address, socket, true);
+	connection->standing.server = endpoint;
+	struct destination *destination = destination_of(connection);
+	if (!destination) {
+		struct destination first = {};
+
+		first.is_api = settings.ports_given;
+		bpf_map_update_elem(&destinations, &endpoint, &first, UPDATE_NOEXIST);
+		if (!(destination = destination_of(connection)))
+			return;
+	}
+	if (destination->is_local)
+		return;
+	destination->last_used = bpf_ktime_get_ns();
+	if (ROLE_OF(connection->standing.caller) == AGENT) {
+		destination->strange_requests = 0;
+		/* An older connection may wait for minutes before it shows what it speaks. */
+		destination->is_api |= !connection->progress.opened_at;
+	}
+	if (destination->is_api)
+		admit(connection);
+	if (!is_on(AT_ROOT) && (destination->is_api || destination->strange_requests < MAX_STRANGE_REQUESTS))
+		tell_python(0);
+}
+
+INLINE void finish_dialling(struct sock *socket, bool connected)
+{
+	struct connection *connection = connection_at((u64)socket);
 
 	if (!connection)
 		return;
-	if (state == TCP_FIN_WAIT1) {
-		/* After close, unlike after shutdown, no answer reaches the caller. */
-		connection->abandoned = READ(socket->sk_shutdown) == BOTH_WAYS_SHUT;
-		if (!connection->abandoned || connection->phase < REQUEST_BODY)
+	if (connected) {
+		struct handshake handshake = handshake_of(socket, true);
+		struct dial dial = { (u64)socket, connection->standing.caller, peer_port(socket) };
+
+		bpf_map_update_elem(&dials, &handshake, &dial, UPDATE_ANY);
+		if (may_be_remote(dial.port)) {
+			begin_at(connection, &handshake, dial.caller, dial.port);
+			connection->progress.opened_at = bpf_ktime_get_ns();
+			note_destination(connection, socket);
 			return;
+		}
 	}
-	if (connection->phase == REQUEST_LINE)
-		forget_request(connection);
-	finish_request(connection, 0, 0);
-	book_held_bytes(connection);
+	forget_connection((u64)socket);
+}
+
+/* The caller's entry stays, so that a later search for older connections passes it by. */
+INLINE void leave_to_other_end(struct connection *callers)
+{
+	struct destination *destination = destination_of(callers);
+
+	if (destination)
+		destination->is_local = true;
+	callers->standing.stage = IGNORED;
+	callers->progress.deaf = true;
+}
+
+INLINE void place_at_consul(struct connection *connection, struct sock *socket, struct endpoint *endpoint, u8 vantage)
+{
+	struct address source;
+
+	read_address(&source, socket, true);
+	connection->standing.source = source;
+	connection->standing.server = *endpoint;
+	connection->standing.at_consul = true;
+	connection->standing.at_relay = vantage == AS_RELAY;
+}
+
+INLINE void accept(struct sock *socket)
+{
+	struct handshake handshake = handshake_of(socket, false);
+	struct dial *found = bpf_map_lookup_elem(&dials, &handshake), dial = {};
+	struct connection *callers = callers_end(found, &handshake);
+	struct endpoint endpoint;
+	struct listener *listener = listener_of(socket, &endpoint);
+
+	if (found) {
+		dial = *found;
+		bpf_map_delete_elem(&dials, &handshake);
+	}
+	if (!listener || listener->vantage == AT_CALLERS) {
+		if (callers && listener) {
+			weigh_if_in_doubt(callers, CONSUL_REQUEST);
+		} else if (callers && !settings.ports_given) {
+			leave_to_other_end(callers);
+			forget_connection(dial.socket);
+		}
+		return;
+	}
+	struct connection connection = {};
+	if (callers) {
+		connection = *callers;
+		leave_to_other_end(callers);
+	} else {
+		begin_at(&connection, &handshake, dial.caller, dial.port);
+		connection.progress.opened_at = bpf_ktime_get_ns();
+	}
+	connection.progress.caller_socket = dial.socket;
+	place_at_consul(&connection, socket, &endpoint, listener->vantage);
+	if (port_flags(dial.port) & WATCHED)
+		listener->is_api = true;
+	if (listener->is_api)
+		admit(&connection);
+	if (!found && listener->is_api)
+		switch_on(ANY_PORT);
+	remember_connection((u64)socket, &connection);
+}
+
+/* Consul has closed the connection first. Past its cap it does so at once, with a fixed reply or with none. */
+INLINE void judge_refusal(struct connection *connection, struct sock *socket)
+{
+	struct progress *progress = &connection->progress;
+	bool young = progress->opened_at && bpf_ktime_get_ns() - progress->opened_at < REFUSAL_NANOSECONDS;
+	bool refused = young && progress->told_off;
+
+	if (connection->standing.at_consul) {
+		struct endpoint server = connection->standing.server;
+		bool unread = TCP_MEMBER(socket, copied_seq) == progress->handshake.caller;
+
+		/* A Consul that is stopping closes its listeners first. */
+		if (!bpf_map_lookup_elem(&listeners, &server))
+			return;
+		refused |= unread && (young || progress->sent != progress->handshake.caller);
+	} else {
+		refused |= young && TCP_MEMBER(socket, bytes_received) <= 1;
+	}
+	if (refused)
+		add(row_for(connection, connection->standing.caller, NO_ROUTE), REFUSALS, 1);
+}
+
+INLINE void end_connection(struct connection *connection, struct sock *socket)
+{
+	struct progress *progress = &connection->progress;
+
+	if (!progress->deaf && !progress->seen && progress->opened_at && TCP_MEMBER(socket, bytes_received) > 1) {
+		progress->missed = true;
+		report_missed(connection);
+	}
+	if (!progress->deaf)
+		give_up_request(connection);
+	progress->deaf = true;
+}
+
+INLINE void wind_down_at_consul(struct connection *connection, struct sock *socket, int state)
+{
+	struct standing *standing = &connection->standing;
+	bool lets_go = state == TCP_FIN_WAIT1 || state == TCP_LAST_ACK || (state == TCP_CLOSE && is_closed(socket));
+
+	if (standing->stage != IGNORED) {
+		if (lets_go)
+			judge_refusal(connection, socket);
+		standing->stage = lets_go ? IGNORED : ABANDONED;
+	}
+	/* The caller's socket lives until its FIN is acknowledged. */
+	if (state == TCP_CLOSE || (state == TCP_CLOSE_WAIT && is_closed((void *)connection->progress.caller_socket)))
+		end_connection(connection, socket);
+	/* After a reset, Consul holds the socket until its handler returns. */
+	if (state == TCP_CLOSE && standing->stage == IGNORED)
+		forget_connection((u64)socket);
+}
+
+INLINE void wind_down_at_caller(struct connection *connection, struct sock *socket, int state)
+{
+	if (connection->standing.stage == OPEN) {
+		struct destination *destination = destination_of(connection);
+
+		if (destination) {
+			destination->is_local = false;
+			destination->last_used = bpf_ktime_get_ns();
+		}
+		if (state != TCP_FIN_WAIT1 && !is_closed(socket))
+			judge_refusal(connection, socket);
+		connection->standing.stage = IGNORED;
+	}
+	if (state == TCP_CLOSE || (state == TCP_FIN_WAIT1 && is_closed(socket)))
+		end_connection(connection, socket);
+	if (state == TCP_CLOSE)
+		forget_connection((u64)socket);
+}
+
+INLINE void wind_down(struct sock *socket, int state)
+{
+	bool wanted = may_be_consuls(local_port(socket), peer_port(socket));
+	struct connection *connection = wanted ? connection_at((u64)socket) : NULL;
+
+	if (connection && connection->standing.at_consul)
+		wind_down_at_consul(connection, socket, state);
+	else if (connection)
+		wind_down_at_caller(connection, socket, state);
+}
+
+INLINE void begin_listening(struct sock *socket)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	u32 *vantage = vantage_of(task);
+
+	if (vantage && note_listener(socket, task, *vantage))
+		tell_python(0);
+	else if (!vantage && may_be_consul(task))
+		tell_python(task->tgid);
+}
+
+INLINE void end_listening(struct sock *socket)
+{
+	struct endpoint endpoint;
+
+	read_endpoint(&endpoint, socket);
+	if (!bpf_map_delete_elem(&listeners, &endpoint))
+		tell_python(0);
 }
 
 SEC("tp_btf/inet_sock_set_state")
 int watch_sockets(u64 *context)
 {
 	struct sock *socket = (void *)context[0];
-	u64 address = (u64)socket;
-	int state = context[2];
+	int before = context[1], state = context[2];
 
-	if (!is_consul_socket(socket))
+	if (socket->sk_protocol != PROTOCOL_TCP || before == state || state == TCP_SYN_RECV)
 		return 0;
 	if (state == TCP_SYN_SENT)
-		open_connection(socket, address);
-	else if (state == TCP_FIN_WAIT1 || state == TCP_CLOSE)
-		close_connection(socket, state);
-	struct open_socket *entry = bpf_map_lookup_elem(&sockets, &address);
-	if (entry && state == TCP_CLOSE)
-		bpf_map_delete_elem(&sockets, &address);
-	else if (entry)
-		entry->established = state == TCP_ESTABLISHED;
+		begin_dialling(socket);
+	else if (before == TCP_SYN_SENT)
+		finish_dialling(socket, state == TCP_ESTABLISHED);
+	else if (state == TCP_ESTABLISHED)
+		accept(socket);
+	else if (state == TCP_LISTEN)
+		begin_listening(socket);
+	else if (before == TCP_LISTEN)
+		end_listening(socket);
+	else
+		wind_down(socket, state);
 	return 0;
 }
 
-/* Takes over connections older than allocscope, in every network namespace. */
-SEC("iter/task_file")
-int adopt_sockets(struct bpf_iter__task_file *context)
+SEC("tp_btf/tcp_destroy_sock")
+int watch_releases(u64 *context)
 {
-	struct task_struct *task = context->task;
+	struct sock *socket = (void *)context[0];
+
+	if (port_flags(local_port(socket)) & LISTENED && connection_at((u64)socket))
+		forget_connection((u64)socket);
+	return 0;
+}
+
+/* Three walks over all open files take over what is older than allocscope, in every network namespace. */
+INLINE struct sock *socket_in(struct bpf_iter__task_file *context)
+{
 	struct file *file = context->file;
-	struct socket *holder = task && file ? bpf_sock_from_file(file) : NULL;
+	struct socket *holder = file ? bpf_sock_from_file(file) : NULL;
 	struct sock *socket = holder ? holder->sk : NULL;
 
-	if (!socket || !is_consul_socket(socket))
+	if (!socket)
+		return NULL;
+	/* Go 1.24 and later listen with MPTCP, and accept plain TCP sockets from callers that lack it. */
+	bool listens = socket->__sk_common.skc_state == TCP_LISTEN;
+	return socket->sk_protocol == PROTOCOL_TCP || (listens && socket->sk_protocol == PROTOCOL_MPTCP) ? socket : NULL;
+}
+
+INLINE bool is_connected(struct sock *socket)
+{
+	return socket->__sk_common.skc_state != TCP_LISTEN && socket->__sk_common.skc_state != TCP_SYN_SENT &&
+	       socket->__sk_common.skc_dport;
+}
+
+INLINE void begin_midway(struct connection *connection, struct sock *socket, bool is_caller)
+{
+	u32 own = TCP_MEMBER(socket, snd_nxt), peers = TCP_MEMBER(socket, rcv_nxt);
+
+	connection->progress.sent = is_caller ? own : peers;
+	connection->progress.received = is_caller ? peers : own;
+}
+
+INLINE bool may_be_relay(struct task_struct *task)
+{
+	struct word command;
+
+	read_command(&command, task);
+	return EQUALS(command.text, "docker-proxy") && !task->cred->euid.val;
+}
+
+/* Writes 0 for each listener of Consul's that was not known, and the PID of other processes that Python should see. */
+SEC("iter/task_file")
+int adopt_listeners(struct bpf_iter__task_file *context)
+{
+	struct task_struct *task = context->task;
+	struct sock *socket = socket_in(context);
+
+	if (!task || !socket || socket->__sk_common.skc_state != TCP_LISTEN)
 		return 0;
-	u8 state = socket->__sk_common.skc_state;
-	if (state == TCP_CLOSE || state == TCP_LISTEN)
+	u32 *vantage = vantage_of(task), pid = vantage ? 0 : task->tgid;
+	if (vantage ? note_listener(socket, task, *vantage) : may_be_consul(task) || may_be_relay(task))
+		bpf_seq_write(context->meta->seq, &pid, sizeof(pid));
+	return 0;
+}
+
+SEC("iter/task_file")
+int adopt_accepted(struct bpf_iter__task_file *context)
+{
+	struct sock *socket = socket_in(context);
+
+	if (!socket || !is_connected(socket) || !(port_flags(local_port(socket)) & (WATCHED | LISTENED)))
 		return 0;
-	struct tcp_sock *tcp = (void *)socket;
-	struct open_socket old = { .caller = owner_of(task), .established = state == TCP_ESTABLISHED };
-	u64 address = (u64)socket;
-	if (state != TCP_SYN_SENT) {
-		old.sent = READ(tcp->snd_nxt);
-		old.received = READ(tcp->rcv_nxt);
-	}
-	if (!bpf_map_lookup_elem(&sockets, &address) && bpf_map_update_elem(&sockets, &address, &old, UPDATE_ANY))
+	struct handshake handshake = handshake_of(socket, false);
+	struct endpoint endpoint;
+	struct listener *listener = listener_of(socket, &endpoint);
+	if (listener ? listener->vantage == AT_CALLERS : settings.ports_given)
+		return 0;
+	u64 end = listener ? (u64)socket : 0;
+	if (bpf_map_update_elem(&older_ends, &handshake, &end, UPDATE_ANY))
 		increment(&lost_sockets);
-	/* It may have closed in between, with no entry to delete. */
+	if (!listener || connection_at(end))
+		return 0;
+	struct connection connection = {};
+	begin_at(&connection, &handshake, 0, 0);
+	begin_midway(&connection, socket, false);
+	place_at_consul(&connection, socket, &endpoint, listener->vantage);
+	connection.standing.is_api = listener->is_api;
+	if (socket->__sk_common.skc_state != TCP_ESTABLISHED)
+		connection.standing.stage = ABANDONED;
+	remember_connection(end, &connection);
+	/* It may have been closed in between, with no entry to delete. */
+	if (socket->__sk_common.skc_state == TCP_CLOSE && connection.standing.stage == OPEN)
+		forget_connection(end);
+	return 0;
+}
+
+SEC("iter/task_file")
+int adopt_callers(struct bpf_iter__task_file *context)
+{
+	struct task_struct *task = context->task;
+	struct sock *socket = socket_in(context);
+
+	if (!task || !socket || socket->__sk_common.skc_state == TCP_LISTEN || socket->__sk_common.skc_state == TCP_CLOSE)
+		return 0;
+	u32 port = peer_port(socket), *vantage = vantage_of(task);
+	if ((settings.ports_given && !(port_flags(port) & WATCHED)) || (vantage && *vantage == AS_RELAY))
+		return 0;
+	struct handshake handshake = handshake_of(socket, true);
+	u64 *end = bpf_map_lookup_elem(&older_ends, &handshake);
+	struct connection *callers = connection_at((u64)socket);
+	if (end) {
+		struct connection *consuls_end = connection_at(*end);
+
+		if (callers)
+			leave_to_other_end(callers);
+		if (!consuls_end || consuls_end->standing.caller)
+			return 0;
+		consuls_end->progress.caller_socket = (u64)socket;
+		consuls_end->progress.dialled_port = port;
+		consuls_end->standing.caller = consuls_end->progress.charged = owner_of(task);
+		if (consuls_end->standing.is_api)
+			mark_port(port, DIALLED);
+		return 0;
+	}
+	if (callers || !may_be_remote(port))
+		return 0;
+	struct connection connection = {};
+	begin_at(&connection, &handshake, owner_of(task), port);
+	u8 state = socket->__sk_common.skc_state;
+	if (state != TCP_ESTABLISHED)
+		connection.standing.stage = IGNORED;
+	if (state != TCP_SYN_SENT) {
+		begin_midway(&connection, socket, true);
+		note_destination(&connection, socket);
+	}
+	remember_connection((u64)socket, &connection);
 	if (socket->__sk_common.skc_state == TCP_CLOSE)
-		bpf_map_delete_elem(&sockets, &address);
+		forget_connection((u64)socket);
 	return 0;
 }

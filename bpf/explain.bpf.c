@@ -1,9 +1,12 @@
 /*
- * Stacks at /proc scans, at syncs and on CPU, for `allocscope explain`. Each goes to Python at once, so that
- * a short-lived process may still be there to have its addresses named.
+ * Stacks at calls to Consul, /proc scans, syncs and on CPU, for `allocscope explain`. Each goes to Python at once,
+ * so that a short-lived process may still be there to have its addresses named.
  */
+#include "nomad_calls.h"
 #include "owner.h"
+#include "ports.h"
 #include "procfs.h"
+#include "socket.h"
 #include "syncs.h"
 
 HELPER(67, long, bpf_get_stack, void *context, void *to, u32 size, u64 flags);
@@ -29,9 +32,11 @@ struct image {
 	u64 inode, start_code, end_code, start_stack;
 };
 /* The layout is read by commands/stacks/recorder.py. */
-enum event { SCAN, STATE_DB_SYNC, SYNC, ON_CPU, EVENTS };
+enum event { CONSUL_CALL, SCAN, STATE_DB_SYNC, SYNC, ON_CPU, EVENTS };
 struct sample {
-	u32 event, owner, pid, parent_pid;
+	u16 event;
+	u16 route; /* and the method, of a call that Nomad makes to Consul */
+	u32 owner, pid, parent_pid;
 	struct word command;
 	struct image image, parent_image;
 	u64 user[127], kernel[64];
@@ -92,21 +97,32 @@ INLINE void read_image(struct image *image, struct task_struct *task)
 	image->start_stack = READ(memory->start_stack);
 }
 
-INLINE void record(void *context, enum event event)
+/* A sample with all but its stacks, or NULL if there is to be none. */
+INLINE struct sample *begin_sample(enum event event)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	u32 owner = identity_of(task);
 	struct sample *sample = is_wanted(task, owner) ? reserve_sample(event) : NULL;
 
 	if (!sample)
-		return;
+		return NULL;
 	sample->event = event;
+	sample->route = 0;
 	sample->owner = owner;
 	sample->pid = task->tgid;
 	sample->parent_pid = task->real_parent->tgid;
 	read_command(&sample->command, task);
 	read_image(&sample->image, task);
 	read_image(&sample->parent_image, task->real_parent);
+	return sample;
+}
+
+INLINE void record(void *context, enum event event)
+{
+	struct sample *sample = begin_sample(event);
+
+	if (!sample)
+		return;
 	/* The helper fills what it does not use with zeros. At a system call the kernel's stack is only ours. */
 	bpf_get_stack(context, sample->user, sizeof(sample->user), USER_STACK);
 	if (event == ON_CPU)
@@ -130,6 +146,58 @@ AT_ENTRY(fsync, record_sync(context, registers))
 AT_ENTRY(fdatasync, record_sync(context, registers))
 AT_EVERY_ENTRY(if (is_sync(registers)) record_sync(context, registers);
 	       else if (scan_begun_by(registers)) record(context, SCAN))
+
+/* By socket, the bytes that it had received at its last send; by goroutine, the address of its last call's URL. */
+MAP(last_calls, MAP_LRU_HASH, u64, u64, 4096, 0);
+
+INLINE bool is_new_call(u64 key, u64 mark)
+{
+	u64 *last = bpf_map_lookup_elem(&last_calls, &key);
+
+	if (last && *last == mark)
+		return false;
+	bpf_map_update_elem(&last_calls, &key, &mark, UPDATE_ANY);
+	return true;
+}
+
+struct sk_buff {
+	struct sock *sk;
+	u32 data_len;
+} __attribute__((preserve_access_index));
+
+/* A call begins with the first data that is sent since the socket last received any. */
+SEC("tp_btf/net_dev_queue")
+int record_send(u64 *context)
+{
+	struct sk_buff *packet = (void *)context[0];
+	struct sock *socket = packet->sk;
+
+	if (!socket || !packet->data_len || socket->sk_protocol != PROTOCOL_TCP)
+		return 0;
+	if (port_flags(peer_port(socket)) & DIALLED && is_new_call((u64)socket, TCP_MEMBER(socket, rcv_nxt)))
+		record(context, CONSUL_CALL);
+	return 0;
+}
+
+SEC("uprobe")
+int record_nomads_call(struct pt_regs___go *registers)
+{
+	struct go_call call;
+
+	read_go_call(&call, registers);
+	/* A function that finds its stack too small grows it, and starts again. */
+	struct sample *sample = is_new_call(call.goroutine, call.request.url) ? begin_sample(CONSUL_CALL) : NULL;
+	if (!sample)
+		return 0;
+	sample->route = route_of(&call.request);
+	/* The function has no frame yet, so the frame pointers lead past its caller. */
+	bpf_get_stack(registers, sample->user + 1, sizeof(sample->user) - sizeof(u64), USER_STACK);
+	sample->user[0] = sample->user[1];
+	sample->user[1] = call.return_address;
+	__builtin_memset(sample->kernel, 0, sizeof(sample->kernel));
+	bpf_ringbuf_submit(sample, 0);
+	return 0;
+}
 
 SEC("perf_event")
 int sample_cpu(void *context)

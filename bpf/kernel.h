@@ -179,6 +179,7 @@ struct bpf_iter__task {
 	struct task_struct *task;
 };
 struct bpf_iter__task_file {
+	struct bpf_iter_meta *meta;
 	struct task_struct *task;
 	struct file *file;
 };

@@ -4,8 +4,11 @@
 
 /* Stable views that the kernel offers to socket programs. */
 struct bpf_sock {
-	u32 unread[12];
-	u16 dst_port;
+	u32 unread_before_ports[11];
+	u32 src_port; /* in the host's byte order, unlike the next */
+	u16 dst_port, padding;
+	u32 unread_before_state[5];
+	u32 state;
 };
 struct __sk_buff {
 	u32 len;
@@ -16,15 +19,15 @@ struct __sk_buff {
 };
 
 enum { IPPROTO_HOPOPTS = 0, IPPROTO_TCP = 6, IPPROTO_ROUTING = 43, IPPROTO_DSTOPTS = 60 };
-enum { TCP_SYN = 0x02, TCP_RST = 0x04, TCP_ACK = 0x10 };
+enum { TCP_SYN = 0x02, TCP_RST = 0x04 };
 #define IPV6_HEADER_SIZE 40
 #define TCP_HEADER_SIZE 20
 #define MAX_IPV6_EXTENSIONS 3
 
 struct segment {
 	u32 sequence; /* of the first payload byte */
+	u32 acknowledged;
 	u32 offset, size;
-	u32 flags;
 };
 
 /* TCP has the headers in the packet's linear part in both directions; only the payload needs a helper. */
@@ -59,9 +62,9 @@ INLINE bool read_segment(struct segment *segment, struct __sk_buff *packet)
 	OPAQUE(tcp);
 	if (protocol != IPPROTO_TCP || tcp + TCP_HEADER_SIZE > end)
 		return false;
-	segment->flags = tcp[13];
-	segment->sequence = __builtin_bswap32(*(u32 *)(tcp + 4)) + !!(segment->flags & TCP_SYN);
+	segment->sequence = __builtin_bswap32(*(u32 *)(tcp + 4));
+	segment->acknowledged = __builtin_bswap32(*(u32 *)(tcp + 8));
 	segment->offset = offset + (tcp[12] >> 4) * 4;
 	segment->size = packet->len - segment->offset;
-	return segment->offset <= packet->len && !(segment->flags & TCP_RST);
+	return segment->offset <= packet->len && !(tcp[13] & (TCP_RST | TCP_SYN));
 }

@@ -1,26 +1,11 @@
 /*
- * Reads HTTP by a state table that Python builds from the route list (signals/consul_grammar.py). It keeps one state
- * between packets and no text, so a line may be split anywhere and no path or token can leave the kernel.
+ * Reads HTTP by the state table of grammar.h. It keeps one state between packets and no text, so a line may be
+ * split anywhere and no path or token can leave the kernel.
  */
 #pragma once
+#include "grammar.h"
 #include "packet.h"
 #include "services.h"
-
-#define BYTE_CLASSES 64
-#define STATES 1024
-
-/* A step holds the next state's place in the table, capture bits below it, and facts learnt above. */
-#define STATE_MASK ((STATES - 1) * BYTE_CLASSES)
-#define FACT_SHIFT 16
-enum { FINISHED = 0, REQUEST_START = BYTE_CLASSES, STATUS_START = 2 * BYTE_CLASSES };
-/* Set by a whole request line, or by a final status code. */
-#define LINE_COMPLETE 0x8000
-
-struct grammar {
-	u8 classes[256];
-	u32 steps[STATES * BYTE_CLASSES];
-};
-const volatile struct grammar grammar SEC(".rodata.grammar");
 
 struct scanner {
 	u32 state, facts;
@@ -55,11 +40,8 @@ VERIFIED_ALONE int scan_chunk(struct __sk_buff *packet, struct scanner *scanner,
 	u64 state = scanner->state & STATE_MASK;
 	u32 seen = 0;
 	for (u64 index = 0; index < CHUNK_SIZE; index++) {
-		u64 class = grammar.classes[bytes[index]] & (BYTE_CLASSES - 1);
+		u32 step = step_from(state, bytes[index]);
 
-		/* The compiler would turn the sum into an `or`, whose bounds Linux 6.1 cannot follow. */
-		OPAQUE(class);
-		u32 step = grammar.steps[state + class];
 		seen |= step;
 		state = step & STATE_MASK;
 		if (__builtin_expect(step & CAPTURES, 0))

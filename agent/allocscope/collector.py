@@ -140,6 +140,9 @@ class Collector:
         events = select.poll()
         events.register(stop_fd, select.POLLIN)
         events.register(self._owners.announcements_fd, select.POLLIN)
+        waking = {signal.news_fd: signal for signal in self.signals.values() if signal.news_fd is not None}
+        for news_fd in waking:
+            events.register(news_fd, select.POLLIN)
         while True:
             with self._lock:
                 wait = self._owners.loggers.seconds_to_next_look()
@@ -147,9 +150,11 @@ class Collector:
             ready = dict(events.poll(1000 * max(0.0, wait)))
             if stop_fd in ready:
                 return
-            if ready:
+            if self._owners.announcements_fd in ready:
                 self._inventory.expect_allocation()
             with self._lock:
+                for news_fd in ready.keys() & waking.keys():
+                    self._supervisor.run(waking[news_fd].name, "keep up", waking[news_fd].tick)
                 self._name_processes()
                 if (now := time.monotonic()) >= self.last_tick + TICK_SECONDS:
                     self.last_tick = now

@@ -17,7 +17,7 @@ _BYTES_IN = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, 
 class Settings(NamedTuple):
     listen_address: str = "127.0.0.1:14646"
     web_config: Path | None = None
-    consul_ports: tuple[int, ...] = (8500, 8501)
+    consul_ports: tuple[int, ...] = ()
     meta_keys: tuple[str, ...] = ()
     core_mhz: float | None = None
     hooks: Literal["fentry", "events", "tracepoint"] | None = None
@@ -82,7 +82,7 @@ _FLAGS = (
         "web.listen-address", "listen_address", "HOST:PORT", str, "where to serve (default 127.0.0.1:14646)"
     ),
     _Flag("web.config.file", "web_config", "FILE", Path, "TLS and basic auth, as other exporters spell them"),
-    _Flag("consul.port", "consul_ports", "PORT", _port, "a Consul HTTP port (default 8500 and 8501)", True),
+    _Flag("consul.port", "consul_ports", "PORT", _port, "count only calls to this port as Consul's", True),
     _Flag("job.meta", "meta_keys", "KEY", str, "a job meta key to show on alloc_info", True),
     _Flag(
         "node.core-mhz", "core_mhz", "MHZ", _megahertz, "Nomad's compute for one core, where it is not found"

@@ -13,6 +13,10 @@ import sys
 import time
 from pathlib import Path
 
+# This file runs by its path, in an interpreter that looks nowhere else.
+sys.path.append(str(Path(__file__).parents[2]))
+from tests.lab import lender
+
 REQUEST = b"GET /v1/agent/services HTTP/1.1\r\nHost: consul\r\nUser-Agent: flood\r\n\r\n"
 REPLY = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
 
@@ -20,7 +24,7 @@ REPLY = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
 def connected_pair(port):
     # Every flood has a listener of its own, at an address made from its PID.
     address = f"127.1.{os.getpid() >> 8 & 255}.{os.getpid() & 255}"
-    with socket.create_server((address, port)) as listener:
+    with (lender.borrow if port == 8500 else lender.listen)(address, port) as listener:
         return socket.create_connection((address, port)), listener.accept()[0]
 
 
@@ -101,7 +105,7 @@ COUNTERS = {
 def hold_connections(count):
     """Each makes one request, and all stay open until standard input ends."""
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
-    with socket.create_server(("127.0.0.1", 8500)) as listener:
+    with lender.borrow("127.0.0.1", 8500) as listener:
         callers = []
         for _ in range(count):
             callers.append(socket.create_connection(("127.0.0.1", 8500)))

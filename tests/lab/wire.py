@@ -12,6 +12,10 @@ import sys
 import time
 from pathlib import Path
 
+# This file runs by its path, in an interpreter that looks nowhere else.
+sys.path.append(str(Path(__file__).parents[2]))
+from tests.lab import lender
+
 SO_ATTACH_FILTER, SO_DETACH_FILTER = 26, 27
 IPV6_DSTOPTS = 59
 RETRANSMISSIONS = struct.Struct("100xI")  # tcpi_total_retrans
@@ -64,6 +68,6 @@ def play(listener, name, steps, host="127.0.0.1", extension_header=False):
 
 
 if __name__ == "__main__":
-    with socket.create_server(("::", 8500), family=socket.AF_INET6, dualstack_ipv6=True) as listener:
+    with lender.borrow("::", 8500) as listener:
         for conversation in json.load(sys.stdin):
             play(listener, **conversation)

@@ -64,13 +64,12 @@ def test_a_running_agent_is_described_without_privilege(lab):
     assert "is running at 127.0.0.1:14646, with every probe up" in results["agent"]["detail"]
 
 
-def test_a_consul_port_that_is_not_watched(lab):
-    Consul(lab, port=18500, config={"ports": {"http": 18500, "dns": 18600, "serf_lan": 18301, "grpc": -1}})
-    ready, results = check(lab)
+def test_consuls_port_is_found_unless_the_flag_leaves_it_out(lab):
+    Consul(lab, port=18500)
+    assert check(lab)[1]["Consul ports"]["detail"] == "Consul listens on 18500, which we watch"
+    ready, results = check(lab, "--consul.port=8500")
     assert ready
-    assert results["Consul ports"]["detail"] == "Consul listens on 18500, which we do not watch"
-    flag = results["Consul ports"]["remedy"].split()[-1]
-    assert check(lab, flag)[1]["Consul ports"]["status"] == "ok"
+    assert results["Consul ports"]["detail"] == "Consul listens on 18500, which --consul.port leaves out"
     assert "Consul ports" in having(check(lab, "--no-collector.consul")[1], "skipped")
 
 

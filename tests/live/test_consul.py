@@ -160,6 +160,4 @@ def test_only_the_chosen_ports_are_watched(host, caller):
             caller.puppet.request(name=route, path=route)
         labels = caller.puppet.labels
         elsewhere.expect({"/v1/txn": 1}, "consul_requests_total", "route", **labels)
-        host.agent.expect(
-            {"/v1/agent/self": 1, "/v1/agent/checks": 1}, "consul_requests_total", "route", **labels
-        )
+        host.agent.expect({"/v1/agent/self": 1}, "consul_requests_total", "route", **labels)

@@ -4,11 +4,13 @@ import json
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from allocscope.commands.stacks.symbols import SYSTEM_PYTHON
-from tests.lab import jobs
+from tests.lab import jobs, programs
+from tests.lab.consul import SecureConsul
 from tests.lab.nomad import Cluster
 from tests.lab.support import Unavailable, wait_for
 
@@ -52,6 +54,47 @@ def test_names_frames_of_short_lived_forks_from_a_library_that_only_their_chroot
         ("task", alloc_id, "forks")
     }
     assert {stack["frames"][-1] for stack in scans} == {"getdents64"}
+
+
+@pytest.mark.parametrize("version", [programs.NEWEST_NOMAD, pytest.param("1.3.14", marks=pytest.mark.slow)])
+def test_names_the_routes_and_callers_of_nomads_calls_under_tls(lab, version):
+    consul = SecureConsul(lab)
+    cluster = Cluster(lab, version, "combined", drivers=("raw_exec",), client_config=consul.nomad_config)
+    template = {
+        "EmbeddedTmpl": '{{ keyOrDefault "secret-key" "" }}',
+        "DestPath": "local/key",
+        "ChangeMode": "noop",
+    }
+    cluster.run(jobs.service("watcher", Templates=[template]))
+    output = lab.directory / "stacks.folded"
+    argv = [
+        "allocscope",
+        "explain",
+        cluster.client.pid,
+        "--seconds=600",
+        "--min-percent=0",
+        f"--output={output}",
+    ]
+    with lab.spawn(argv, stdout=subprocess.PIPE, text=True) as watcher:
+        wait_for(
+            lambda: "[uprobes]" in Path(f"/proc/{cluster.client.pid}/maps").read_text() or change(consul)
+        )
+        for _ in range(3):
+            change(consul)
+        cluster.client.kill()
+        text = watcher.stdout.read()
+    print(text, output.read_text())
+    section = text.partition("Calls to Consul:")[2].partition("\n\n")[0]
+    assert re.search(r"(?s)GET /v1/kv/:key.*KVGetQuery\)\.Fetch.*getInternal.*doRequest", section)
+    assert "secret-key" not in text + output.read_text()
+
+
+def change(consul):
+    """Makes the template's query return, and waits until it has."""
+    served = len(consul.served_over_tls())
+    wait_for(
+        lambda: consul.put("/v1/kv/secret-key", os.urandom(8).hex()) and consul.served_over_tls()[served:]
+    )
 
 
 def test_a_process_that_ends_during_the_watch_and_one_that_has_ended(lab):

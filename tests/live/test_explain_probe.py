@@ -10,6 +10,7 @@ from allocscope.collector import following
 from allocscope.commands.stacks.recorder import Recorder
 from allocscope.commands.stacks.subject import Subject
 from allocscope.settings import Settings
+from tests.lab.consul import Consul
 from tests.lab.puppet import spawn_puppet
 from tests.lab.support import SLOWDOWN
 
@@ -27,7 +28,7 @@ class Addresses:
 @pytest.fixture
 def recorder_of(lab):
     lab.take_machine_lock()
-    with following(Settings(collectors=frozenset())) as collector:
+    with following(Settings(collectors=frozenset({"consul"}))) as collector:
         yield lambda pid: Recorder(collector, Subject("", pid=pid), Addresses())
 
 
@@ -61,6 +62,17 @@ def test_records_a_process_and_its_descendants_exactly(lab, recorder_of):
     innermost = {int(stack.frames[-1], 16) for stack in profile.stacks if stack.event == "syncs"}
     assert innermost and all(any(address in mapping for mapping in libc) for address in innermost)
     assert any(frame.endswith("_[k]") for stack in profile.stacks for frame in stack.frames)
+
+
+def test_records_each_call_to_consul_once(lab, recorder_of):
+    Consul(lab)
+    puppet, bystander = spawn_puppet(lab), spawn_puppet(lab)
+    recorder = recorder_of(puppet.pid)
+    for each in (puppet, bystander):
+        each.connect()
+        each.request(path="/v1/status/leader", times=3)
+        each.request(path="/v1/kv/large", method="PUT", body="v" * 200_000, times=2)
+    assert totals(recorder.record(0.1))["consul-calls"] == 5
 
 
 def test_a_flood_is_counted_though_not_recorded(lab, recorder_of):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.lab import flood, hooks, i386, jobs
 from tests.lab.agent import Allocscope
+from tests.lab.consul import StandIn
 from tests.lab.nomad import Cluster
 from tests.lab.puppet import run_puppet
 from tests.lab.support import SLOWDOWN, Unavailable
@@ -29,6 +30,7 @@ def dropped(scrape):
 
 @pytest.mark.parametrize("hook", ["auto", pytest.param("tracepoint", marks=pytest.mark.slow)])
 def test_two_floods_of_each_probe_lose_nothing_while_scraped(lab, hook):
+    StandIn(lab)
     agent = Allocscope(lab, f"--hooks={hook}")
     for action, counter in flood.COUNTERS.items():
         if hooks.is_left_out(agent.scrape(), counter):
@@ -45,6 +47,7 @@ def test_two_floods_of_each_probe_lose_nothing_while_scraped(lab, hook):
 
 @pytest.mark.parametrize("older", [False, True], ids=["new", "older-than-allocscope"])
 def test_ten_thousand_connections(lab, older):
+    StandIn(lab)
     agent = None if older else Allocscope(lab)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     lab.take_machine_lock()
@@ -77,6 +80,7 @@ def test_32_bit_process(lab, hook):
 
 
 def test_what_does_not_fit_a_table_still_counts_by_role(lab):
+    StandIn(lab)
     cluster = Cluster(lab)
     small = lab.make_script("small", f"exec {sys.executable} -c '{SHRUNKEN}' \"$@\"")
     agent = Allocscope(lab, "--hooks=tracepoint", program=small)

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 from random import Random
 
@@ -10,6 +11,7 @@ import pytest
 
 from tests.lab import http_model, wire
 from tests.lab.agent import Allocscope
+from tests.lab.consul import StandIn
 
 ASK = "GET /v1/agent/services?stale HTTP/1.1\r\nHost: consul\r\n\r\n"
 PUT = "PUT /v1/kv/some/key HTTP/1.1\r\nHost: consul\r\nExpect: 100-continue\r\n\r\n"
@@ -19,15 +21,18 @@ TOO_LARGE = "HTTP/1.1 413 Request Entity Too Large\r\n\r\n"
 SERVICES, KV = "/v1/agent/services", "/v1/kv/:key"
 
 
-@pytest.fixture(scope="module")
-def play(module_lab):
-    agent = Allocscope(module_lab)
-
+@pytest.fixture(scope="module", params=["at Consul", "at the caller"])
+def play(module_lab, request):
     def play(*conversations):
         module_lab.run([sys.executable, "-IS", Path(wire.__file__)], input=json.dumps(conversations))
         return agent.scrape()
 
-    return play
+    at_consul = request.param == "at Consul"
+    with (
+        StandIn(module_lab) if at_consul else nullcontext(),
+        Allocscope(module_lab, *([] if at_consul else ["--consul.port=8500"])) as agent,
+    ):
+        yield play
 
 
 def counts(scrape, name):

@@ -92,7 +92,7 @@ def test_the_tree_merges_callers_and_drops_small_branches():
         "   38%  + b.put",
         "          write",
         "",
-        "Saw no /proc scans, no time on a CPU.",
+        "Saw no calls to Consul, no /proc scans, no time on a CPU.",
     ]
 
 

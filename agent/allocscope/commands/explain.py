@@ -48,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     target = parse_target(args.target)
     host.require_all()
-    settings = from_arguments(argparse.Namespace())._replace(collectors=frozenset({"statedb"}))
+    settings = from_arguments(argparse.Namespace())
+    settings = settings._replace(collectors=settings.collectors & {"consul"} | {"statedb"})
     # BCC starts while the probes load.
     with contextlib.closing(Symbols()) as symbols, following(settings) as collector:
         names = current_names(collector)

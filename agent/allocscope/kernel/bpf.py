@@ -14,6 +14,7 @@ from allocscope.kernel.libbpf import RING_CALLBACK, libbpf, pointer, status
 OBJECTS = Path(__file__).parent / "objects" / os.uname().machine
 _BATCH_ROWS = 512
 _ITERATOR_OPTIONS = struct.Struct("NPI4x")  # struct bpf_iter_attach_opts
+_UPROBE_OPTIONS = struct.Struct("N24xP")  # struct bpf_uprobe_opts, with the name of a function
 _RECURSION_MISSES = struct.Struct("208xQ")  # in struct bpf_prog_info
 
 
@@ -145,13 +146,28 @@ class BpfObject:
             libbpf().bpf_program__attach_raw_tracepoint(self.programs[program], event.encode()), event
         )
 
-    def attach_to_cgroup(self, program: str, cgroup: Path) -> None:
-        """Runs beside whatever else is attached there."""
+    def attach_to_cgroup(self, program: str, cgroup: Path) -> int:
+        """Runs beside whatever else is attached there. The cgroup can still be removed."""
         descriptor = os.open(cgroup, os.O_RDONLY)
         try:
-            self.keep_link(libbpf().bpf_program__attach_cgroup(self.programs[program], descriptor), program)
+            return self.keep_link(
+                libbpf().bpf_program__attach_cgroup(self.programs[program], descriptor), program
+            )
         finally:
             os.close(descriptor)
+
+    def attach_to_function(self, program: str, pid: int, function: str) -> None:
+        """Puts a breakpoint into that process's memory until the probe is closed."""
+        name = ctypes.create_string_buffer(function.encode())
+        options = _UPROBE_OPTIONS.pack(_UPROBE_OPTIONS.size, ctypes.addressof(name))
+        executable = b"/proc/%d/exe" % pid
+        link = libbpf().bpf_program__attach_uprobe_opts(self.programs[program], pid, executable, 0, options)
+        self.keep_link(link, program)
+
+    def detach(self, *links: int) -> None:
+        for link in links:
+            self._links.remove(link)
+            libbpf().bpf_link__destroy(link)
 
     def iterator(self, program: str, *, only_thread: int = 0) -> Callable[[], bytes]:
         """A function that runs the iterator once and returns what it wrote."""

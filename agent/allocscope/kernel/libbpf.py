@@ -33,6 +33,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_program__attach_cgroup": (c_void_p, c_void_p, c_int),
     "bpf_program__attach_iter": (c_void_p, c_void_p, c_char_p),
     "bpf_program__attach_perf_event": (c_void_p, c_void_p, c_int),
+    "bpf_program__attach_uprobe_opts": (c_void_p, c_void_p, c_int, c_char_p, c_size_t, c_char_p),
     "bpf_link__fd": (c_int, c_void_p),
     "bpf_link__destroy": (c_int, c_void_p),
     "bpf_iter_create": (c_int, c_int),

@@ -219,5 +219,5 @@ class _Builder(_Table):
 
 
 def build_grammar() -> bytes:
-    """`struct grammar` of bpf/scanner.h."""
+    """`struct grammar` of bpf/grammar.h."""
     return _Builder().build()

@@ -9,6 +9,7 @@ def _under(stem: str, names: str, tail: str = "") -> list[str]:
 
 # `:name` stands for the rest of the path, and `*` for a whole family with its bare path.
 TEMPLATES = (
+    "/ui/*",
     *_under("agent/", "self services checks members metrics monitor *"),
     *_under("agent/service/", "register deregister/:id maintenance/:id :id"),
     *_under("agent/health/service/", "id name", "/:x"),
@@ -25,6 +26,6 @@ TEMPLATES = (
     *_under("", "kv/:key txn snapshot namespaces discovery-chain/:service"),
     *_under("", "peerings partitions exported-services imported-services"),
     *_under("", "connect config query event coordinate operator internal peering partition namespace", "/*"),
-    "/ui/*",
 )
+# bpf/grammar.h knows that the first three are no proof of Consul.
 ROUTES = ("opaque", "other", *TEMPLATES)

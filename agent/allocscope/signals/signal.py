@@ -30,6 +30,8 @@ class Signal:
     hook = ""
     # Why it uses a dearer hook than it could elsewhere, for `check`.
     fallback = ""
+    # A descriptor that calls `tick` at once when it can be read.
+    news_fd: int | None = None
 
     def __init__(self, context: Context) -> None:
         """Load what is needed. Older processes have no owner yet."""

@@ -13,6 +13,8 @@ from allocscope.kernel.libbpf import libbpf
 from allocscope.model.sample import Sample, parse
 from allocscope.model.text import printable
 from allocscope.settings import Settings
+from allocscope.signals.consul import Consul
+from allocscope.signals.consul_watch import Placement
 
 
 @dataclass
@@ -21,7 +23,7 @@ class Trial:
     # None where nothing could be loaded.
     sample: Sample | None = None
     nomad_pids: list[int] = field(default_factory=list)
-    consul_pids: list[int] = field(default_factory=list)
+    consul: Placement | None = None
 
 
 def try_probes(settings: Settings) -> Trial:
@@ -46,7 +48,8 @@ def try_probes(settings: Settings) -> Trial:
             fallbacks = {name: signal.fallback for name, signal in collector.signals.items()}
             trial.sample = parse(b"".join(collector.render("node")), 0)
             trial.nomad_pids = collector.agent_pids()
-            trial.consul_pids = [pid for owner, pid in collector.processes() if owner.role == "consul"]
+            if isinstance(consul := collector.signals.get(Consul.name), Consul):
+                trial.consul = consul.watch.placement()
     except UserError as error:
         trial.results.append(from_error("probes", "failed", error))
         return trial

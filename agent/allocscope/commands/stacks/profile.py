@@ -13,6 +13,7 @@ from allocscope.model.units import count, duration, number
 
 # In the order of `enum event` in explain.bpf.c.
 EVENTS = {
+    "consul-calls": "Calls to Consul",
     "proc-scans": "/proc scans",
     "statedb-syncs": "Syncs of state.db",
     "syncs": "Syncs",
@@ -40,6 +41,13 @@ class Stack(NamedTuple):
     command: str
     # The outermost first.
     frames: Frames
+    # The method and route of a call that Nomad makes to Consul.
+    route: str = ""
+
+    @property
+    def heading(self) -> Frames:
+        """What stands above the frames."""
+        return (self.process, self.route) if self.route else (self.process,)
 
     @property
     def process(self) -> str:
@@ -56,6 +64,8 @@ class Profile(NamedTuple):
     # By event, how many more there were than could be recorded.
     without_stack: Counter[str]
     notes: list[str]
+    # Events that could not be watched.
+    unwatched: tuple[str, ...] = ()
 
 
 def as_json(profile: Profile) -> dict[str, object]:
@@ -69,6 +79,7 @@ def as_json(profile: Profile) -> dict[str, object]:
                 "alloc_id": stack.owner.alloc_id,
                 "task": stack.owner.task,
                 "command": stack.command,
+                "route": stack.route,
                 "count": times,
                 "frames": stack.frames,
             }
@@ -80,7 +91,7 @@ def as_json(profile: Profile) -> dict[str, object]:
 def as_folded(profile: Profile) -> str:
     folded: Counter[str] = Counter()
     for stack, times in profile.stacks.items():
-        frames = (stack.event, stack.process, *stack.frames)
+        frames = (stack.event, *stack.heading, *stack.frames)
         folded[";".join(printable(frame).replace(";", ":") for frame in frames)] += times
     return "".join(f"{line} {times}\n" for line, times in sorted(folded.items()))
 
@@ -94,7 +105,7 @@ def as_lines(profile: Profile, smallest_share: float) -> Iterator[str]:
         stacks: Counter[Frames] = Counter()
         for stack, times in profile.stacks.items():
             if stack.event == event:
-                stacks[stack.process, *map(_short, _telling(stack))] += times
+                stacks[*stack.heading, *map(_short, _telling(stack))] += times
         if not (total := stacks.total()):
             absent.append(event)
             continue
@@ -119,12 +130,15 @@ def as_lines(profile: Profile, smallest_share: float) -> Iterator[str]:
             for function, times in innermost.most_common(_HOTTEST_FUNCTIONS):
                 yield _line(times / total, function, width)
 
-    unseen = {"proc-scans": "/proc scans", "syncs": "syncs", "on-cpu": "time on a CPU"}
+    unseen = {
+        "consul-calls": "calls to Consul",
+        "proc-scans": "/proc scans",
+        "syncs": "syncs",
+        "on-cpu": "time on a CPU",
+    }
     if "statedb-syncs" not in absent:
         del unseen["syncs"]
-    if not profile.cpu_samples_per_second:
-        del unseen["on-cpu"]
-    nothing = [f"no {text}" for event, text in unseen.items() if event in absent]
+    nothing = [f"no {text}" for event, text in unseen.items() if event in {*absent} - {*profile.unwatched}]
     notes = [f"Saw {', '.join(nothing)}."] * bool(nothing) + profile.notes
     yield from [""] * bool(notes)
     for note in notes:

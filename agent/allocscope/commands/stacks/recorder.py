@@ -11,9 +11,11 @@ from typing import NamedTuple
 from allocscope.attribution import ids
 from allocscope.collector import Collector
 from allocscope.commands import layout
+from allocscope.commands.stacks import consul_calls
 from allocscope.commands.stacks.profile import EVENTS, KERNEL_SUFFIX, UNKNOWN, Profile, Stack
 from allocscope.commands.stacks.subject import Subject, current_names
 from allocscope.commands.stacks.symbols import KERNEL, Image, Symbols
+from allocscope.kernel.bpf import BpfObject
 from allocscope.kernel.layouts import U32, U64, c_string, integers
 from allocscope.kernel.layouts import explain as layouts
 from allocscope.kernel.libbpf import BpfError
@@ -29,6 +31,7 @@ _MANY_CPUS = 8
 
 class RawStack(NamedTuple):
     event: int
+    route: int
     owner_id: int
     command: bytes
     image: bytes
@@ -45,18 +48,23 @@ class Recorder:
         self._symbols = symbols
         self._counts: Counter[RawStack] = Counter()
         self._missed: Counter[str] = Counter()
-        self._notes: list[str] = []
         self._rate = _SAMPLES_PER_CPU[(os.cpu_count() or 1) > _MANY_CPUS]
         settings = layouts.SETTINGS.pack(subject.pid, subject.owner_id)
-        self._probe = collector.loader.load(
-            "explain", lambda probe: probe.set_constants("settings", settings)
-        )
+
+        def configure(probe: BpfObject) -> None:
+            probe.set_constants("settings", settings)
+            consul_calls.configure(probe, collector)
+
+        self._probe = collector.loader.load("explain", configure)
+        seen, self._notes = consul_calls.attach(self._probe, collector, subject)
+        self._unwatched = [] if seen else ["consul-calls"]
         self._ignored = self._probe.map("ignored")
         self._take_samples = self._probe.ring("samples")
         try:
             sample_every_cpu(self._probe, "sample_cpu", self._rate)
         except BpfError as error:
             self._rate = 0
+            self._unwatched.append("on-cpu")
             self._notes.append(
                 f"Time on a CPU is unknown: the kernel refused to sample it ({os.strerror(error.errno)})."
             )
@@ -84,16 +92,23 @@ class Recorder:
         for raw, times in self._counts.items():
             owner = self._registry.owner(raw.owner_id) or Owner(ids.role_of(raw.owner_id))
             if self._subject.pid or self._subject.covers(owner.alloc_id, names):
-                stacks[Stack(_EVENT_NAMES[raw.event], owner, c_string(raw.command), self._frames(raw))] += (
-                    times
-                )
-        return Profile(self._subject.description, elapsed, self._rate, stacks, +self._missed, self._notes)
+                event, route = _EVENT_NAMES[raw.event], consul_calls.route_name(raw.route)
+                stacks[Stack(event, owner, c_string(raw.command), self._frames(raw), route)] += times
+        return Profile(
+            self._subject.description,
+            elapsed,
+            self._rate,
+            stacks,
+            +self._missed,
+            self._notes,
+            tuple(self._unwatched),
+        )
 
     def _count(self, samples: list[bytes]) -> None:
-        for event, owner_id, pid, parent_pid, command, image, parent_image, user, kernel in map(
+        for event, route, owner_id, pid, parent_pid, command, image, parent_image, user, kernel in map(
             layouts.SAMPLE.unpack, samples
         ):
-            raw = RawStack(event, owner_id, command, image, user.rstrip(b"\0"), kernel.rstrip(b"\0"))
+            raw = RawStack(event, route, owner_id, command, image, user.rstrip(b"\0"), kernel.rstrip(b"\0"))
             if raw in self._counts:
                 self._counts[raw] += 1
             elif self._is_foreign(owner_id):

@@ -1,6 +1,66 @@
 """The structures of bpf/consul.bpf.c."""
 
+from ipaddress import IPv6Address
+from typing import NamedTuple
+
 from allocscope.kernel.layouts import Layout
 
-SETTINGS = Layout("consul", "settings", duration_bounds="11Q", ports="16H")
-OPEN_SOCKET = Layout("consul", "open_socket", caller="I", established="I", sent="I", received="I")
+SETTINGS = Layout("consul", "settings", duration_bounds="11Q", ports_given="I", network="I")
+PORTS = Layout("consul", "ports", flags="65536s")
+ENDPOINT = Layout("consul", "endpoint", address="16s", network="I", port="I")
+LISTENER = Layout("consul", "listener", cgroup="Q", pid="I", vantage="B", is_api="?")
+DESTINATION = Layout("consul", "destination", last_used="Q", strange_requests="I", is_api="?", is_local="?")
+STANDING = Layout(
+    "consul",
+    "standing",
+    server="24s",
+    source="16s",
+    caller="I",
+    stage="B",
+    at_consul="?",
+    at_relay="?",
+    is_api="?",
+)
+CONNECTION = Layout("consul", "connection", standing="48s", progress="184s")
+
+# The values of the enums in bpf/ports.h, bpf/connection.h and bpf/consul.bpf.c.
+WATCHED, NOT_API = 1, 2
+IN_ITS_CGROUP, AT_CALLERS, AS_RELAY = range(3)
+IGNORED, OPEN, ABANDONED = range(3)
+AT_ROOT = 1
+MAX_STRANGE_REQUESTS = 8
+
+
+class Endpoint(NamedTuple):
+    address: bytes
+    network: int
+    port: int
+
+
+class Listener(NamedTuple):
+    cgroup: int
+    pid: int
+    vantage: int
+    is_api: bool
+
+
+class Destination(NamedTuple):
+    last_used: int
+    strange_requests: int
+    is_api: bool
+    is_local: bool
+
+
+class Standing(NamedTuple):
+    server: bytes
+    source: bytes
+    caller: int
+    stage: int
+    at_consul: bool
+    at_relay: bool
+    is_api: bool
+
+
+def address_text(packed: bytes) -> str:
+    address = IPv6Address(packed)
+    return str(address.ipv4_mapped or address)

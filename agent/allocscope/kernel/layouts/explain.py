@@ -8,7 +8,8 @@ IMAGE = Layout("explain", "image", inode="Q", start_code="Q", end_code="Q", star
 SAMPLE = Layout(
     "explain",
     "sample",
-    event="I",
+    event="H",
+    route="H",
     owner="I",
     pid="I",
     parent_pid="I",
