@@ -5,6 +5,7 @@ import sys
 
 BENCHMARKS = (
     "hooks",
+    "consul",
     "guest",
     "scrape",
     "owners",

@@ -5,9 +5,11 @@ and answers each with the CPU nanoseconds of one repetition in the quickest tent
 """
 
 import ctypes
+import functools
 import os
 import resource
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -21,21 +23,43 @@ REQUEST = b"GET /v1/agent/services HTTP/1.1\r\nHost: consul\r\nUser-Agent: flood
 REPLY = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
 
 
-def connected_pair(port):
-    # Every flood has a listener of its own, at an address made from its PID.
+def own_listener(port):
+    """Every flood has one at an address made from its PID."""
     address = f"127.1.{os.getpid() >> 8 & 255}.{os.getpid() & 255}"
-    with (lender.borrow if port == 8500 else lender.listen)(address, port) as listener:
-        return socket.create_connection((address, port)), listener.accept()[0]
+    return (lender.borrow if port == 8500 else lender.listen)(address, port)
+
+
+def connect_to(listener):
+    caller = socket.socket()
+    caller.connect(listener.getsockname())
+    return caller, listener.accept()[0]
+
+
+def connected_pair(port):
+    with own_listener(port) as listener:
+        return connect_to(listener)
+
+
+def exchange(caller, server):
+    caller.send(REQUEST)
+    server.recv(4096)
+    server.send(REPLY)
+    caller.recv(4096)
 
 
 def round_trip(port):
-    caller, server = connected_pair(port)
+    return functools.partial(exchange, *connected_pair(port))
+
+
+def brief_connection(port):
+    listener = own_listener(port)
 
     def once():
-        caller.send(REQUEST)
-        server.recv(4096)
-        server.send(REPLY)
-        caller.recv(4096)
+        caller, server = connect_to(listener)
+        with server, caller:
+            exchange(caller, server)
+            # A reset leaves no port waiting.
+            caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     return once
 
@@ -92,6 +116,8 @@ ACTIONS = {
     "write": write_to_null,
     "open": lambda: open_and_close("/dev/null"),
     "round-trip": lambda: round_trip(7000),
+    "connection": lambda: brief_connection(7001),
+    "consul-connection": lambda: brief_connection(8500),
     "bulk": lambda: bulk_transfer(7000),
 }
 COUNTERS = {

@@ -8,11 +8,11 @@ from collections import Counter
 
 import pytest
 
-from tests.lab import lender, programs, router
+from tests.lab import flood, lender, programs, router
 from tests.lab.agent import ALLOCSCOPE, Allocscope
 from tests.lab.consul import Consul, Router, StandIn, in_own_cgroup, watched_cgroups
 from tests.lab.puppet import spawn_puppet
-from tests.lab.support import IN_GUEST, Unavailable, eventually, wait_for
+from tests.lab.support import IN_GUEST, SLOWDOWN, Unavailable, eventually, wait_for
 from tests.lab.tls import Certificates
 from tests.lab.truth import ConsulTally
 
@@ -239,6 +239,16 @@ def test_a_later_consul_refuses_with_a_429(lab, tls):
                 server.sendall(reply)
     agent.expect(2, "consul_connections_opened_total", **puppet.labels)
     agent.expect(1, "consul_refused_connections_total", **puppet.labels)
+
+
+def test_two_floods_of_brief_connections_lose_nothing(lab):
+    StandIn(lab)
+    agent, count = Allocscope(lab), int(5000 / SLOWDOWN)
+    scrape = flood.on_two_cores(lab, agent, "consul-connection", count)[-1]
+    assert scrape.by("consul_requests_total", "code", process="flood") == {"200": 2 * count}
+    assert scrape.sum("consul_connections_opened_total", process="flood") == 2 * count
+    assert scrape.sum("consul_refused_connections_total") == scrape.sum("consul_held_connections") == 0
+    assert not dropped(scrape)
 
 
 def test_a_request_that_waits_for_room_in_the_backlog(lab):
