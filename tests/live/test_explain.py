@@ -83,7 +83,6 @@ def test_names_the_routes_and_callers_of_nomads_calls_under_tls(lab, version):
             change(consul)
         cluster.client.kill()
         text = watcher.stdout.read()
-    print(text, output.read_text())
     section = text.partition("Calls to Consul:")[2].partition("\n\n")[0]
     assert re.search(r"(?s)GET /v1/kv/:key.*KVGetQuery\)\.Fetch.*getInternal.*doRequest", section)
     assert "secret-key" not in text + output.read_text()
