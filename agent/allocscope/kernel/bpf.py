@@ -146,13 +146,11 @@ class BpfObject:
             libbpf().bpf_program__attach_raw_tracepoint(self.programs[program], event.encode()), event
         )
 
-    def attach_to_cgroup(self, program: str, cgroup: Path) -> int:
-        """Runs beside whatever else is attached there. The cgroup can still be removed."""
+    def attach_to_cgroup(self, program: str, cgroup: Path, name: str) -> None:
+        """Runs beside whatever else is there, until `name` is detached or the cgroup is removed."""
         descriptor = os.open(cgroup, os.O_RDONLY)
         try:
-            return self.keep_link(
-                libbpf().bpf_program__attach_cgroup(self.programs[program], descriptor), program
-            )
+            self.keep_link(libbpf().bpf_program__attach_cgroup(self.programs[program], descriptor), name)
         finally:
             os.close(descriptor)
 
@@ -163,11 +161,6 @@ class BpfObject:
         executable = b"/proc/%d/exe" % pid
         link = libbpf().bpf_program__attach_uprobe_opts(self.programs[program], pid, executable, 0, options)
         self.keep_link(link, program)
-
-    def detach(self, *links: int) -> None:
-        for link in links:
-            self._links.remove(link)
-            libbpf().bpf_link__destroy(link)
 
     def iterator(self, program: str, *, only_thread: int = 0) -> Callable[[], bytes]:
         """A function that runs the iterator once and returns what it wrote."""

@@ -1,6 +1,7 @@
 """Finds Consul, and keeps the packet programs on the fewest cgroups from which all calls to it are seen."""
 
 import contextlib
+import errno
 import logging
 import os
 import select
@@ -15,6 +16,7 @@ from allocscope.kernel.descriptors import pidfd_open
 from allocscope.kernel.layouts import U32, integers
 from allocscope.kernel.layouts import consul as layouts
 from allocscope.kernel.layouts.consul import Destination, Endpoint, Listener
+from allocscope.kernel.libbpf import BpfError
 from allocscope.model.text import printable
 from allocscope.nomad.binary import Binaries
 from allocscope.nomad.consul_config import flag_values, remote_consul_ports
@@ -77,7 +79,7 @@ class ConsulWatch:
         # Of both, by pidfd.
         self._pids: dict[int, int] = {}
         # By the cgroup's id: systemd makes a new cgroup of the same name at each restart.
-        self._attached: dict[int, tuple[Path, list[int]]] = {}
+        self._attached: dict[int, Path] = {}
         self._relayed: set[bytes] = set()
         self._root_reason = ""
         self.listeners: dict[bytes, Listener] = {}
@@ -139,12 +141,10 @@ class ConsulWatch:
             wanted = {self._root.stat().st_ino: self._root}
         # Both places may be watched for a moment, since no byte counts twice.
         for cgroup_id in wanted.keys() - self._attached.keys():
-            with contextlib.suppress(FileNotFoundError):
-                links = [self._probe.attach_to_cgroup(name, wanted[cgroup_id]) for name in _PACKET_PROGRAMS]
-                self._attached[cgroup_id] = wanted[cgroup_id], links
-                log.info("watching for Consul's packets in %s", printable(str(wanted[cgroup_id])))
+            self._attach(cgroup_id, wanted[cgroup_id])
         for cgroup_id in self._attached.keys() - wanted.keys():
-            self._probe.detach(*self._attached.pop(cgroup_id)[1])
+            self._probe.detach(f"cgroup {cgroup_id}")
+            del self._attached[cgroup_id]
         self._probe.map("switches").put(U32.pack(layouts.AT_ROOT), U32.pack(self._root in wanted.values()))
 
     def placement(self) -> Placement:
@@ -155,12 +155,25 @@ class ConsulWatch:
         return Placement(
             ports,
             self.consul_pids,
-            sorted(path for path, _ in self._attached.values()),
+            sorted(self._attached.values()),
             self._root_reason,
             sorted(
                 _named(key) for key, each in self.destinations.items() if not (each.is_api or each.is_local)
             ),
         )
+
+    def _attach(self, cgroup_id: int, path: Path) -> None:
+        try:
+            for program in _PACKET_PROGRAMS:
+                self._probe.attach_to_cgroup(program, path, f"cgroup {cgroup_id}")
+        except (BpfError, OSError) as error:
+            self._probe.detach(f"cgroup {cgroup_id}")
+            # It may have been removed a moment ago.
+            if error.errno != errno.ENOENT:
+                raise
+        else:
+            self._attached[cgroup_id] = path
+            log.info("watching for Consul's packets in %s", printable(str(path)))
 
     def _reason_for_root(self) -> str:
         if any(process.vantage == layouts.AT_CALLERS for process in self._processes.values()):
@@ -192,7 +205,7 @@ class ConsulWatch:
 
     def _path_of(self, cgroup_id: int, likely: Path) -> Path:
         if cgroup_id in self._attached:
-            return self._attached[cgroup_id][0]
+            return self._attached[cgroup_id]
         for directories in [likely], (Path(directory) for directory, _, _ in os.walk(self._root)):
             for directory in directories:
                 with contextlib.suppress(FileNotFoundError):
