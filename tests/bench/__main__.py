@@ -2,20 +2,14 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
-BENCHMARKS = (
-    "hooks",
-    "consul",
-    "guest",
-    "scrape",
-    "owners",
-    "statedb",
-    "views",
-    "commands",
-    "dashboards",
-    "report",
-    "churn",
-)
+# The other modules here are what they share.
+BENCHMARKS = [
+    path.stem
+    for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))
+    if 'if __name__ == "__main__":' in path.read_text()
+]
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     raise SystemExit(f"no benchmark {', '.join(sorted(unknown))}; there are {', '.join(BENCHMARKS)}")

@@ -58,7 +58,15 @@ def measure(lab, rounds, tools, operations):
     for _ in range(rounds):
         for tool, start in tools.items():
             with start(lab) as running:
+                scrape = isinstance(running, Allocscope) and running.scrape("node")
                 for name, (action, batch) in operations.items():
+                    # Not measuring it would look cheap.
+                    if (
+                        scrape
+                        and action in flood.COUNTERS
+                        and hooks.is_left_out(scrape, flood.COUNTERS[action])
+                    ):
+                        continue
                     print(action, batch, file=worker.stdin, flush=True)
                     times[name][tool].append(float(worker.stdout.readline()))
             if tool == "bpftrace" and operations == OPERATIONS:

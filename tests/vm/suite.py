@@ -74,7 +74,7 @@ SMOKE = Pass("smoke", "6.1", [*PYTEST, SERVICE, SIGNALS, "-m", "not slow", "-k",
 # The longest come first, so that the cores finish together.
 FULL = [
     *(Pass(f"{kernel}-live", kernel, LIVE) for kernel in image.KERNELS),
-    *(site(kernel, "systemd", "first", "late", "tracepoint") for kernel in image.KERNELS),
+    *(site(kernel, "systemd", "first", "late", "events", "tracepoint") for kernel in image.KERNELS),
     *(site(kernel, "cgroupfs", "first", "restarted") for kernel in image.KERNELS),
     site("6.1", "old-nomad", "first", "late"),
     *(Pass(f"{kernel}-file-systems", kernel, [*PYTEST, FILE_SYSTEMS]) for kernel in image.KERNELS),

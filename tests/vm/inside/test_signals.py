@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import programs, truth
+from tests.lab import hooks, programs, truth
 from tests.lab.consul import Consul
 from tests.lab.nomad import Cluster
 from tests.lab.support import wait_for
@@ -23,6 +23,13 @@ SITES = {
     "cgroupfs": (programs.NEWEST_NOMAD, "cgroupfs", {"data-root": "/opt/containers"}, "docker/{id}"),
     "old-nomad": (programs.OLDEST_NOMAD, "systemd", {}, "nomad.slice/docker-{id}.scope"),
 }
+
+
+def as_served(truth, scrape):
+    """The `events` hooks leave the opens out, and say so."""
+    if hooks.hook_of(scrape, "fsync") == "events" and hooks.is_left_out(scrape, "proc_opens_total"):
+        return truth | {"proc_opens_total": 0}
+    return truth
 
 
 class Site:
@@ -56,7 +63,7 @@ class Site:
         expected = difference(worker.truth(), self.unseen[kind])
 
         def check(scrape):
-            assert counted(scrape, **worker.owner) == expected
+            assert counted(scrape, **worker.owner) == as_served(expected, scrape)
 
         return self.agent.eventually(check, timeout=3)
 
@@ -72,15 +79,15 @@ def started_site(machine):
     return Site(machine, *SITES[os.environ.get("ALLOCSCOPE_GUEST_SITE", "systemd")])
 
 
-@pytest.fixture(scope="module", params=["first", "late", "tracepoint", "restarted"])
+@pytest.fixture(scope="module", params=["first", "late", "events", "tracepoint", "restarted"])
 def site(started_site, request):
     """The site, as one allocscope after another sees it.
 
-    The `first` started before the site, and a `late` one after it. `tracepoint` is late and kept from fentry.
-    `restarted` finds containers and helpers that are older than dockerd, containerd and Nomad.
+    The `first` started before the site, and a `late` one after it. `events` and `tracepoint` are late, and
+    use those hooks. `restarted` finds containers and helpers older than dockerd, containerd and Nomad.
     """
     site = started_site
-    hook = "tracepoint" if request.param == "tracepoint" else "fentry"
+    hook = request.param if request.param in ("events", "tracepoint") else "fentry"
     if request.param == "restarted":
         # A running Nomad would end its containers when dockerd goes.
         site.cluster.client.stop()
@@ -89,7 +96,10 @@ def site(started_site, request):
     if request.param != "first":
         site.restart_agent(ALLOCSCOPE_HOOKS="auto" if hook == "fentry" else hook)
     site.agent.expect(dict.fromkeys(PROBES, 1), "probe_up", "probe")
-    site.agent.expect({"fsync": 1, "procscan": 1}, "probe_up", "probe", hook=hook)
+    for probe in ("fsync", "procscan"):
+        site.agent.expect({hook: 1}, "probe_up", "hook", probe=probe)
+    if hook != "tracepoint":
+        hooks.wait_until_free(site.agent)
     return site
 
 
@@ -225,7 +235,9 @@ def test_other_containers_are_the_hosts_whatever_their_environment(site):
     )
 
     def check(scrape):
-        assert difference(counted(scrape, **stranger), before) == workload.expected(1, int(replies))
+        assert difference(counted(scrape, **stranger), before) == as_served(
+            workload.expected(1, int(replies)), scrape
+        )
 
     site.agent.eventually(check, timeout=3)
     site.assert_exact("docker-host")
@@ -243,7 +255,7 @@ def test_brief_container_is_itself_whatever_its_job_claims(site):
     wait_for(lambda: brief.alloc_id not in sh("docker", "ps", "--all"), "the container's removal")
 
     def check(scrape):
-        assert counted(scrape, **brief.owner) == brief.truth()
+        assert counted(scrape, **brief.owner) == as_served(brief.truth(), scrape)
         assert scrape.sum("task_starts_total", **brief.owner) == 1
 
     site.agent.eventually(check, timeout=3)

@@ -46,7 +46,7 @@ def try_probes(settings: Settings) -> Trial:
         with contextlib.closing(Collector(settings)) as collector:
             probes = {probe.name: probe for probe in collector.probes}
             fallbacks = {name: signal.fallback for name, signal in collector.signals.items()}
-            trial.sample = parse(b"".join(collector.render("node")), 0)
+            trial.sample = parse(b"".join(collector.render()), 0)
             trial.nomad_pids = collector.agent_pids()
             if isinstance(consul := collector.signals.get(Consul.name), Consul):
                 trial.consul = consul.watch.placement()
