@@ -52,6 +52,9 @@ def test_keys_sort_group_filter_scroll_and_quit(host, terminal):
     terminal.expect("<> scans", after=["Right"])
     terminal.expect("81-95 of 95", after=["End"])
     terminal.expect("1-15 of 33", after=["Tab"])
+    page = terminal.expect("Task main", after=["c", "Down", "Down", "Enter"])
+    assert [line.split()[1] for line in page[3:6]] == ["task", "executor", "logmon"]
+    terminal.expect("1-15 of 33", after=["Escape"])
     assert r"\x1b[2Jwipe" in terminal.expect("1-1 of 1", after=["/", "wipe", "Enter"])[4]
     terminal.expect("PAUSED", after=["Space"])
     terminal.expect("listings of /proc", after=["?"])

@@ -57,7 +57,10 @@ def main(args: argparse.Namespace) -> int:
             }
         )
     else:
-        table = top_table.Table(rows, choice, layout.terminal_width())
+        # In a pipe, grep must find every name, and the columns must not depend on the load.
+        piped = not sys.stdout.isatty()
+        width = None if piped and "COLUMNS" not in os.environ else layout.terminal_width()
+        table = top_table.Table(rows, choice, width, whole_names=piped)
         heading = [layout.styled(line, layout.BOLD) for line in table.heading()]
         layout.print_lines([*top_table.summary(window), "", *heading, *map(table.line, rows)])
     return 0

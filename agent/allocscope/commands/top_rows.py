@@ -1,39 +1,49 @@
 """The rows of `top`: a window's loads, summed by owner, allocation, job or role."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from allocscope.commands.layout import owner_name
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
 from allocscope.model.owner import Owner
-from allocscope.model.window import AllocationNames, Window
+from allocscope.model.window import AllocationNames, Values, Window
 
 GROUPINGS = ("owner", "alloc", "job", "role")
 
-
-class Measure(NamedTuple):
-    probe: str
-    # Their sum: a counter's rate, or a gauge's last value.
-    metrics: tuple[Metric, ...]
-
-
-# The names are those of the JSON output.
-MEASURES = {
-    "cpu_cores": Measure("usage", (metrics.CPU_SECONDS,)),
-    "cpu_wait_cores": Measure("usage", (metrics.CPU_WAIT_SECONDS,)),
-    "memory_anon_bytes": Measure("usage", (metrics.MEMORY_ANON,)),
-    "memory_rss_bytes": Measure("usage", (metrics.MEMORY_RSS,)),
-    "disk_bytes_per_second": Measure("usage", (metrics.DISK_READ, metrics.DISK_WRITTEN)),
-    "consul_requests_per_second": Measure("consul", (metrics.CONSUL_REQUESTS,)),
-    "consul_bytes_per_second": Measure(
-        "consul", (metrics.CONSUL_REQUEST_BYTES, metrics.CONSUL_RESPONSE_BYTES)
-    ),
-    "consul_connections": Measure("consul", (metrics.CONSUL_CONNECTIONS,)),
-    "fsyncs_per_second": Measure("fsync", (metrics.FSYNCS,)),
-    "proc_scans_per_second": Measure("procscan", (metrics.PROC_SCANS,)),
+# The names are those of the JSON output. A rate is the sum of its counters'.
+RATES = {
+    "cpu_cores": (metrics.CPU_SECONDS,),
+    "cpu_wait_cores": (metrics.CPU_WAIT_SECONDS,),
+    "major_faults_per_second": (metrics.MAJOR_FAULTS,),
+    "tcp_received_bytes_per_second": (metrics.TCP_RECEIVED,),
+    "tcp_sent_bytes_per_second": (metrics.TCP_SENT,),
+    "disk_read_bytes_per_second": (metrics.DISK_READ,),
+    "disk_written_bytes_per_second": (metrics.DISK_WRITTEN,),
+    "disk_bytes_per_second": (metrics.DISK_READ, metrics.DISK_WRITTEN),
+    "consul_requests_per_second": (metrics.CONSUL_REQUESTS,),
+    "consul_bytes_per_second": (metrics.CONSUL_REQUEST_BYTES, metrics.CONSUL_RESPONSE_BYTES),
+    "fsyncs_per_second": (metrics.FSYNCS,),
+    "proc_scans_per_second": (metrics.PROC_SCANS,),
 }
+# The agent serves these for every live owner, zeros too.
+_LEVELS = {
+    "memory_anon_bytes": metrics.MEMORY_ANON,
+    "memory_rss_bytes": metrics.MEMORY_RSS,
+    "processes": metrics.PROCESSES,
+    "threads": metrics.THREADS,
+    "open_files": metrics.OPEN_FILES,
+}
+# It leaves these out where they are zero.
+_SPARSE_LEVELS = {"zombie_processes": metrics.ZOMBIES, "consul_connections": metrics.CONSUL_CONNECTIONS}
+# Of several tasks, a row shows the worst.
+_RATIOS = {"cpu_throttled_ratio": metrics.CPU_THROTTLED_PERIODS, "memory_limit_ratio": metrics.MEMORY_LIMIT}
+_MEASURED = (*RATES, *_LEVELS, *_SPARSE_LEVELS, *_RATIOS, "memory_used_bytes", "cpu_hertz")
+_FIGURES = (*_MEASURED, "cpu_reserved_hertz", "cpu_reservation_ratio")
+SHOWN_METRICS = (*chain(*RATES.values()), *_LEVELS.values(), *_SPARSE_LEVELS.values(), *_RATIOS.values())
 
 
 class Key(NamedTuple):
@@ -47,7 +57,7 @@ class Key(NamedTuple):
 @dataclass(slots=True)
 class Row:
     key: Key
-    # None stands for unknown. The share of a reservation is absent where there is none.
+    # None stands for unknown. A figure is absent where it has no meaning, like the memory of what has ended.
     figures: dict[str, float | None]
     pid: int | None = None
     alloc_ids: set[str] = field(default_factory=set)
@@ -68,74 +78,159 @@ class Row:
             "nomad_job": key.job.nomad_job,
             "task_group": key.job.task_group,
             "allocations": len(self.alloc_ids),
-            "cpu_reserved_hertz": None,
-            "cpu_reservation_ratio": None,
+            **dict.fromkeys(_FIGURES),
             **self.figures,
         }
 
 
 def rows(window: Window, grouping: str) -> list[Row]:
-    blank = {name: None if window.probe_problem(measure.probe) else 0.0 for name, measure in MEASURES.items()}
-    key_of = _grouper(window, grouping)
-    by_key: dict[Key, Row] = {}
-    by_owner: dict[Owner, Row] = {}
+    sums = _Sums(window, grouping)
+    sums.add_pids()
+    sums.add_rates()
+    sums.add_levels()
+    sums.add_ratios()
+    sums.add_reservations()
+    return list(sums.rows.values())
 
-    def row_of(owner: Owner) -> Row:
-        if owner not in by_owner:
-            key = key_of(owner)
-            row = by_owner[owner] = by_key.get(key) or by_key.setdefault(key, Row(key, blank.copy()))
+
+def served(window: Window, metric: Metric) -> dict[Owner, float]:
+    """Where a metric stands now, with its zeros."""
+    return Values(window.last.series.get(metrics.PREFIX + metric.name, {})).by_owner()
+
+
+def memory_used(window: Window) -> dict[Owner, float]:
+    """What cannot be dropped: by a task's own cgroup, and else by the owner's processes."""
+    shared = window.now(metrics.MEMORY_SHARED).by_owner()
+    used = {owner: anon + shared.get(owner, 0) for owner, anon in served(window, metrics.MEMORY_ANON).items()}
+    return used | served(window, metrics.MEMORY_UNRECLAIMABLE)
+
+
+def throttled_shares(window: Window) -> dict[Owner, float]:
+    """For each task with a quota, the share of its periods in which it used that up."""
+    periods, throttled = (
+        window.increase(metric).by_owner() for metric in (metrics.CPU_PERIODS, metrics.CPU_THROTTLED_PERIODS)
+    )
+    return {
+        owner: throttled.get(owner, 0) / periods.get(owner, 1)
+        for owner in served(window, metrics.CPU_PERIODS)
+        if owner in periods or owner in window.pids
+    }
+
+
+def unmeasured_tasks(window: Window) -> set[Owner]:
+    """Running tasks to which the agent has tied no process."""
+    if window.unknown(metrics.CPU_SECONDS):
+        return set()
+    if measured := served(window, metrics.TASK_MEASURED):
+        return {owner for owner, is_measured in measured.items() if not is_measured}
+    # An agent that does not say: a task that it measures has used some CPU, or has a process.
+    seen = served(window, metrics.CPU_SECONDS).keys() | window.pids.keys()
+    return window.now(metrics.CPU_RESERVED).by_owner().keys() - seen
+
+
+class _Sums:
+    def __init__(self, window: Window, grouping: str) -> None:
+        self.rows: dict[Key, Row] = {}
+        self._window = window
+        self._grouping = grouping
+        self._row_of: dict[Owner, Row] = {}
+        self._alive = served(window, metrics.MEMORY_RSS).keys() | window.pids.keys()
+
+    def add_pids(self) -> None:
+        window = self._window
+        # An allocation shows the PID of its oldest task, or failing that of a helper.
+        for owner in sorted(window.pids, key=lambda owner: (owner.role != "task", window.pids[owner])):
+            row = self._row(owner)
+            if self._grouping == "owner" or row.key.alloc_id or row.key.role == "agent":
+                row.pid = row.pid or window.pid(owner)
+
+    def add_rates(self) -> None:
+        window = self._window
+        for owner in self._alive:
+            self._row(owner)
+        known = {name: each for name, each in RATES.items() if not any(map(window.unknown, each))}
+        for name, counters in known.items():
+            for metric in counters:
+                # The sums by role also hold what has no name yet.
+                increases = window.increase(metric, node=self._grouping == "role").by_owner()
+                self._add(name, {owner: value / window.seconds for owner, value in increases.items()})
+        blank = {name: 0.0 if name in known else None for name in RATES}
+        for row in self.rows.values():
+            row.figures = blank | row.figures
+
+    def add_levels(self) -> None:
+        """What has ended has none."""
+        window = self._window
+        levels = {name: served(window, metric) for name, metric in _LEVELS.items()}
+        levels["memory_used_bytes"] = memory_used(window)
+        zeros = dict.fromkeys(self._alive, 0.0)
+        for name, metric in _SPARSE_LEVELS.items():
+            levels[name] = {} if window.unknown(metric) else zeros | window.now(metric).by_owner()
+        for name, values in levels.items():
+            self._add(name, values)
+            for owner in self._alive - values.keys():
+                self._row(owner).figures.setdefault(name, None)
+
+    def add_ratios(self) -> None:
+        window = self._window
+        used, limits = (served(window, each) for each in (metrics.MEMORY_UNRECLAIMABLE, metrics.MEMORY_LIMIT))
+        ratios = {
+            "cpu_throttled_ratio": throttled_shares(window),
+            "memory_limit_ratio": {
+                owner: used.get(owner, 0) / limit for owner, limit in limits.items() if limit
+            },
+        }
+        for name, by_task in ratios.items():
+            if window.unknown(_RATIOS[name]):
+                for owner in self._alive:
+                    if owner.role == "task":
+                        self._row(owner).figures[name] = None
+                continue
+            for owner, ratio in by_task.items():
+                figures = self._row(owner).figures
+                figures[name] = max(ratio, figures.get(name) or 0)
+
+    def add_reservations(self) -> None:
+        window = self._window
+        self._add("cpu_reserved_hertz", window.now(metrics.CPU_RESERVED).by_owner())
+        # A sum that lacks a task is no figure. The sums by role are of what is measured, as the summary says.
+        if self._grouping != "role":
+            for owner in unmeasured_tasks(window):
+                self._row(owner).figures.update(dict.fromkeys(_MEASURED))
+        task_cores: defaultdict[Key, float] = defaultdict(float)
+        for owner, seconds in window.increase(metrics.CPU_SECONDS).where(role="task").by_owner().items():
+            task_cores[self._row(owner).key] += seconds / window.seconds
+        for key, row in self.rows.items():
+            if "cpu_cores" not in row.figures:
+                continue
+            clocks = {window.core_hertz_of(alloc_id) for alloc_id in row.alloc_ids or [""]}
+            cores = row.figures["cpu_cores"]
+            core_hertz = clocks.pop() if len(clocks) == 1 and cores is not None else None
+            row.figures["cpu_hertz"] = core_hertz and core_hertz * (cores or 0)
+            # Only the tasks count against a reservation, not Nomad's helpers beside them.
+            if reserved := row.figures.get("cpu_reserved_hertz"):
+                row.figures["cpu_reservation_ratio"] = core_hertz and core_hertz * task_cores[key] / reserved
+
+    def _add(self, name: str, values: Mapping[Owner, float]) -> None:
+        row_of = self._row_of
+        for owner, value in values.items():
+            figures = (row_of.get(owner) or self._row(owner)).figures
+            figures[name] = (figures.get(name) or 0) + value
+
+    def _row(self, owner: Owner) -> Row:
+        if owner not in self._row_of:
+            key = self._key(owner)
+            row = self._row_of[owner] = self.rows.get(key) or self.rows.setdefault(key, Row(key, {}))
             if owner.alloc_id:
                 row.alloc_ids.add(owner.alloc_id)
-        return by_owner[owner]
+        return self._row_of[owner]
 
-    # An allocation shows the PID of its oldest task, or failing that of a helper.
-    for owner in sorted(window.pids, key=lambda owner: (owner.role != "task", window.pids[owner])):
-        row = row_of(owner)
-        if grouping == "owner" or row.key.alloc_id or row.key.role == "agent":
-            row.pid = row.pid or window.pid(owner)
-
-    task_cores: dict[Key, float] = {}
-    for name, measure in MEASURES.items():
-        if blank[name] is not None:
-            for metric in measure.metrics:
-                # The sums by role also hold what has no name yet.
-                for owner, value in _loads(window, metric, node=grouping == "role").items():
-                    row = row_of(owner)
-                    row.figures[name] = (row.figures[name] or 0) + value
-                    if name == "cpu_cores" and owner.role == "task":
-                        task_cores[row.key] = task_cores.get(row.key, 0) + value
-
-    for owner, hertz in window.now(metrics.CPU_RESERVED).by_owner().items():
-        figures = row_of(owner).figures
-        figures["cpu_reserved_hertz"] = (figures.get("cpu_reserved_hertz") or 0) + hertz
-
-    core_hertz = None if blank["cpu_cores"] is None else window.core_hertz
-    for key, row in by_key.items():
-        row.figures["cpu_hertz"] = core_hertz and core_hertz * (row.figures["cpu_cores"] or 0)
-        # Only the tasks count against a reservation, not Nomad's helpers beside them.
-        if reserved := row.figures.get("cpu_reserved_hertz"):
-            row.figures["cpu_reservation_ratio"] = (
-                core_hertz and core_hertz * task_cores.get(key, 0) / reserved
-            )
-    return list(by_key.values())
-
-
-def _loads(window: Window, metric: Metric, *, node: bool) -> dict[Owner, float]:
-    if metric.kind == "gauge":
-        return window.now(metric, node=node).by_owner()
-    seconds = window.seconds
-    return {owner: value / seconds for owner, value in window.increase(metric, node=node).by_owner().items()}
-
-
-def _grouper(window: Window, grouping: str) -> Callable[[Owner], Key]:
-    def key_of(owner: Owner) -> Key:
-        job = window.allocation(owner.alloc_id)
-        if grouping == "owner":
+    def _key(self, owner: Owner) -> Key:
+        job = self._window.allocation(owner.alloc_id)
+        if self._grouping == "owner":
             return Key(*owner, job)
-        if grouping == "role" or not owner.alloc_id:
+        if self._grouping == "role" or not owner.alloc_id:
             return Key(owner.role)
-        if grouping == "job" and job.nomad_job:
+        if self._grouping == "job" and job.nomad_job:
             return Key(job=AllocationNames(job.namespace, job.nomad_job))
         return Key(alloc_id=owner.alloc_id, job=job)
-
-    return key_of

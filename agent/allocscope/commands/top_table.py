@@ -1,63 +1,25 @@
 """The text of `top`, the same on the live screen and in a pipe."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
 
 from rich.cells import cell_len
 
+from allocscope.commands import top_columns, top_rows
 from allocscope.commands.layout import SHORT_ID, fit
-from allocscope.commands.top_rows import MEASURES, Row
+from allocscope.commands.top_columns import COLUMNS, FIGURE_WIDTH, Column
+from allocscope.commands.top_rows import Row
 from allocscope.model import metrics
 from allocscope.model.owner import OVERHEAD_ROLES
 from allocscope.model.text import printable
-from allocscope.model.units import compact, count, duration, number, size
+from allocscope.model.units import count, duration, number, size
 from allocscope.model.window import Window
 
-# A figure takes four cells and the space before it.
-FIGURE_WIDTH = 5
-# Further columns show only if they leave the name this much.
-_ROOMY_NAME_WIDTH = 30
-_ROLE_WIDTH = 8
+# A column in which something stands out may leave the names this much. Any other leaves them the second.
+_TIGHT_NAME_WIDTH, _ROOMY_NAME_WIDTH = 14, 24
 _SHORT_ROLES = {"docker_logger": "dockerlg"}
-
-
-class Column(NamedTuple):
-    # Neighbours share the upper line; the lower has four characters.
-    heading: tuple[str, str]
-    figure: str
-    show: Callable[[float], str]
-    # The others show as far as the terminal has room.
-    always: bool = True
-
-
-def _whole(value: float) -> str:
-    return f"{value:.0f}" if value < 9999.5 else compact(value)
-
-
-def _percent(ratio: float) -> str:
-    return compact(100 * ratio) if ratio < 1 else _whole(100 * ratio)
-
-
-def _bytes(value: float) -> str:
-    return compact(value, 1024)
-
-
-COLUMNS = {
-    "cpu": Column(("CPU", "%"), "cpu_cores", _percent),
-    "mhz": Column(("CPU", "MHz"), "cpu_hertz", lambda hertz: _whole(hertz / 1e6), always=False),
-    "reservation": Column(("CPU", "RSV%"), "cpu_reservation_ratio", _percent),
-    "wait": Column(("CPU", "WAIT"), "cpu_wait_cores", _percent, always=False),
-    "memory": Column(("MEM", "PRIV"), "memory_anon_bytes", _bytes),
-    "rss": Column(("MEM", "RSS"), "memory_rss_bytes", _bytes, always=False),
-    "requests": Column(("CONSUL", "RQ/s"), "consul_requests_per_second", compact),
-    "bytes": Column(("CONSUL", "B/s"), "consul_bytes_per_second", _bytes),
-    "connections": Column(("CONSUL", "CONN"), "consul_connections", _whole, always=False),
-    "disk": Column(("DISK", "B/s"), "disk_bytes_per_second", _bytes, always=False),
-    "syncs": Column(("SYNC", "/s"), "fsyncs_per_second", compact),
-    "scans": Column(("SCAN", "/s"), "proc_scans_per_second", compact),
-}
 SORTS = ("name", *COLUMNS)
 
 
@@ -79,7 +41,7 @@ def select(rows: Iterable[Row], choice: Choice) -> list[Row]:
         return by_name
     figure = COLUMNS[choice.sort].figure
     return sorted(
-        by_name, key=lambda row: (-(row.figures.get(figure) or 0), -(row.figures["cpu_cores"] or 0))
+        by_name, key=lambda row: (-(row.figures.get(figure) or 0), -(row.figures.get("cpu_cores") or 0))
     )
 
 
@@ -87,15 +49,12 @@ def summary(window: Window) -> list[str]:
     live = {labels["alloc_id"] for labels, _ in window.now(metrics.PROCESS_INFO).where(role="task")}
     lines = [f"{window.title}, {count(len(live), 'running allocation')}, last {duration(window.seconds)}"]
     if not window.probe_problem("usage"):
-        cpu, memory = (
-            window.increase(metrics.CPU_SECONDS, node=True),
-            window.now(metrics.MEMORY_ANON, node=True),
-        )
+        cpu, memory = window.increase(metrics.CPU_SECONDS, node=True), top_rows.memory_used(window)
         groups = {"Tasks": ("task",), "Nomad": OVERHEAD_ROLES, "Other": ("consul", "host")}
         lines.append(
             "   ".join(
                 f"{name} {number(round(100 * cpu.where(role=roles).total() / window.seconds, 1))}% CPU"
-                f" {size(memory.where(role=roles).total())}"
+                f" {size(sum(used for owner, used in memory.items() if owner.role in roles))}"
                 for name, roles in groups.items()
             )
         )
@@ -105,26 +64,41 @@ def summary(window: Window) -> list[str]:
 
 
 def unknown(window: Window) -> list[str]:
-    problems = [window.probe_problem(measure.probe) for measure in MEASURES.values()]
-    if not window.core_hertz and window.now(metrics.CPU_RESERVED).total():
+    problems = [window.unknown(metric) for metric in top_rows.SHOWN_METRICS]
+    if tasks := top_rows.unmeasured_tasks(window):
+        problems.append(f"no process is tied to {count(len(tasks), 'running task')}")
+    if not all(map(window.core_hertz_of, window.now(metrics.CPU_RESERVED).by("alloc_id"))):
         problems.append("the MHz of a core")
     return [problem for problem in dict.fromkeys(problems) if problem]
 
 
 class Table:
-    """Lays rows out in a width. The name takes what the figures leave."""
+    """Lays rows out in a terminal's width, or with none for a pipe. The name takes what the figures leave."""
 
-    def __init__(self, rows: list[Row], choice: Choice, width: int) -> None:
+    def __init__(
+        self,
+        rows: list[Row],
+        choice: Choice,
+        width: int | None,
+        *,
+        whole_names: bool = False,
+        notable: Collection[str] | None = None,
+    ) -> None:
+        """`notable` replaces the columns in which something stands out in these rows."""
         self._grouping = choice.grouping
+        self._roles = {} if whole_names else _SHORT_ROLES
+        self._role_width = max([8, *(len(self._roles.get(row.key.role, row.key.role)) for row in rows)])
         self._pid_width = max(5, len(str(max((row.pid or 0 for row in rows), default=0))))
-        room = width - len(self._identity("", "", ""))
-        shown = {name for name, column in COLUMNS.items() if column.always or name == choice.sort}
-        for name in COLUMNS:
-            if room - FIGURE_WIDTH * len(shown | {name}) >= _ROOMY_NAME_WIDTH:
-                shown.add(name)
-        self.columns = {name: column for name, column in COLUMNS.items() if name in shown}
-        longest = max([_ROOMY_NAME_WIDTH, *(cell_len(printable(self._name(row))) for row in rows)])
-        self._name_width = max(4, min(room - FIGURE_WIDTH * len(shown), longest))
+        longest = max([8, *(cell_len(printable(self._name(row))) for row in rows)])
+        room = (width or 0) - len(self._identity("", "", ""))
+        most, comfortable = (
+            (room - min(longest, name_width)) // FIGURE_WIDTH if width else math.inf
+            for name_width in (_TIGHT_NAME_WIDTH, _ROOMY_NAME_WIDTH)
+        )
+        notable = top_columns.standing_out(rows) if notable is None else notable
+        self.columns = top_columns.choose(choice.sort, notable, most, comfortable)
+        left = room - FIGURE_WIDTH * len(self.columns)
+        self._name_width = longest if whole_names else max(4, min(left, max(longest, _ROOMY_NAME_WIDTH)))
 
     def heading(self) -> list[str]:
         name = {"owner": "JOB/TASK", "role": "ROLE"}.get(self._grouping, "JOB")
@@ -142,7 +116,7 @@ class Table:
     def line(self, row: Row) -> str:
         key = row.key
         allocs = key.alloc_id[:SHORT_ID] or (str(len(row.alloc_ids)) if row.alloc_ids else "")
-        identity = self._identity(str(row.pid or ""), _SHORT_ROLES.get(key.role, key.role), allocs)
+        identity = self._identity(str(row.pid or ""), self._roles.get(key.role, key.role), allocs)
         return self._line(identity, self._name(row), [_cell(row, column) for column in self.columns.values()])
 
     def span(self, sort: str) -> tuple[int, int]:
@@ -151,6 +125,14 @@ class Table:
         if sort == "name":
             return name_start, self._name_width
         return name_start + self._name_width + FIGURE_WIDTH * list(self.columns).index(sort), FIGURE_WIDTH
+
+    def harm(self, row: Row) -> list[tuple[int, int]]:
+        """The spans of the figures that show a task being held back."""
+        return [
+            self.span(name)
+            for name, column in self.columns.items()
+            if column.harm and row.key.role != "host" and column.stands_out(row)
+        ]
 
     def _name(self, row: Row) -> str:
         if self._grouping == "owner":
@@ -162,7 +144,7 @@ class Table:
     def _identity(self, pid: str, role: str, allocs: str) -> str:
         cells = [fit(allocs, SHORT_ID)]
         if self._grouping == "owner":
-            cells.insert(0, fit(role, _ROLE_WIDTH))
+            cells.insert(0, fit(role, self._role_width))
         if self._grouping in ("owner", "alloc"):
             cells.insert(0, pid.rjust(self._pid_width))
         return " ".join(cells) + " "
