@@ -15,6 +15,7 @@ COMMANDS = {
     "check": ("allocscope.commands.check", "show what this host allows and lacks"),
     "top": ("allocscope.commands.top", "show a live table of who causes which load"),
     "diagnose": ("allocscope.commands.diagnose", "say what is wrong, who does it, and what helps"),
+    "snapshot": ("allocscope.commands.snapshot", "save a window of history as one file, for a bug report"),
     "explain": ("allocscope.commands.explain", "show which code in a process or allocation causes the load"),
     "report": ("allocscope.commands.report", "compare CPU used with CPU reserved, across environments"),
 }

@@ -3,9 +3,12 @@
 import argparse
 import math
 import time
+from functools import partial
 
-from allocscope.commands import layout, source
+from allocscope.commands import layout, looking_back, past, source
 from allocscope.commands.diagnosis import as_json, as_lines
+from allocscope.commands.fleet import diagnosis as fleet_diagnosis
+from allocscope.commands.fleet import flags as fleet
 from allocscope.findings.kinds import consul_connection_cap
 from allocscope.findings.verdict import WINDOW_SECONDS, judge
 from allocscope.model.units import between
@@ -23,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seconds",
         type=between(float, 1, 3600),
         metavar="N",
-        help="watch for this long, instead of judging the last minute that the agent has recorded",
+        help="watch for this long, instead of judging the last minute that the agent has recorded;"
+        " with --at or --since, the length of the window",
     )
     parser.add_argument("--all", action="store_true", help="list every culprit, not only the first few")
     parser.add_argument("--json", action="store_true", help="print JSON, with every culprit")
@@ -34,17 +38,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="Consul's limits.http_max_conns_per_client (default: what the agent found, else 200)",
     )
+    past.add_arguments(parser)
+    fleet.add_arguments(parser)
     source.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
+    cap = (consul_connection_cap.KIND.name, consul_connection_cap.CAP.name)
+    limits = {cap: args.consul_cap} if args.consul_cap else {}
+    if fleet.is_asked(args):
+        return fleet_diagnosis.main(args)
+    if past.is_asked(args):
+        return looking_back.main(args, partial(judge, limits=limits))
     with source.connect(args, recorded_seconds=0 if args.seconds else WINDOW_SECONDS) as agent:
         try:
             window = agent.recorded_window() or _watch(agent, args.seconds or WINDOW_SECONDS)
         finally:
             layout.progress("")
-    cap = (consul_connection_cap.KIND.name, consul_connection_cap.CAP.name)
-    verdict = judge(window, {cap: args.consul_cap} if args.consul_cap else {})
+    verdict = judge(window, limits)
     if args.json:
         layout.print_json(as_json(window, verdict))
     else:

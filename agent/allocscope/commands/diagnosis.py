@@ -1,8 +1,6 @@
 """A verdict as text and as JSON."""
 
-import time
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 
 from rich.cells import cell_len
 
@@ -11,6 +9,7 @@ from allocscope.commands.layout import BOLD, DIM, SHORT_ID, fit, styled, wrapped
 from allocscope.findings.finding import Culprit, Finding, Party
 from allocscope.findings.verdict import Verdict
 from allocscope.model import metrics
+from allocscope.model.moments import clock_time, rfc3339
 from allocscope.model.text import printable
 from allocscope.model.units import count, duration
 from allocscope.model.window import Window
@@ -19,19 +18,19 @@ FIRST_PARTIES = 5
 FIRST_PIDS = 4
 # Longer lines of prose are hard to read.
 MAX_WIDTH = 110
-_COLOURS = {"critical": layout.RED, "warning": layout.YELLOW, "info": layout.CYAN}
+COLOURS = {"critical": layout.RED, "warning": layout.YELLOW, "info": layout.CYAN}
 
 
 def as_json(window: Window, verdict: Verdict) -> dict[str, object]:
     return {
         "headline": verdict.headline,
-        "start": _rfc3339(window.start),
-        "end": _rfc3339(window.end),
+        "start": rfc3339(window.start),
+        "end": rfc3339(window.end),
         "seconds": round(window.seconds, 3),
         "allocscope_version": next(iter(window.now(metrics.BUILD_INFO).by("version")), None),
         "kernel_version": next(iter(window.now(metrics.KERNEL_INFO).by("release")), None),
         "nodes": window.nodes,
-        "events": [event._asdict() | {"time": _rfc3339(event.time)} for event in verdict.events],
+        "events": [event._asdict() | {"time": rfc3339(event.time)} for event in verdict.events],
         "findings": [
             {
                 "kind": kind,
@@ -64,54 +63,54 @@ def _owners(parties: Sequence[Party]) -> list[dict[str, object]]:
     ]
 
 
-def _rfc3339(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
-
-
-def _clock(seconds: float) -> str:
-    return time.strftime("%H:%M:%S", time.localtime(seconds))
+def prose_width() -> int:
+    return max(60, min(layout.terminal_width(), MAX_WIDTH))
 
 
 def as_lines(window: Window, verdict: Verdict, *, every_culprit: bool) -> Iterator[str]:
-    width = max(60, min(layout.terminal_width(), MAX_WIDTH))
+    width = prose_width()
     yield from (styled(line, BOLD) for line in wrapped(verdict.headline, width))
     result = count(len(verdict.findings), "finding") if verdict.findings else "no findings"
     if verdict.unknown:
         result += f", {len(verdict.unknown)} unknown"
-    end = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(window.end))
+    end = clock_time(window.end)
     yield from wrapped(f"{window.title}, {duration(window.seconds)} up to {end}: {result}.", width)
     for event in verdict.events:
-        yield from _labelled(_clock(event.time), event.text, width, DIM)
+        yield from labelled(clock_time(event.time, beside=event.time), event.text, width, DIM)
 
     for kind, finding in verdict.findings.items():
-        severity = styled(finding.severity.upper(), _COLOURS[finding.severity])
+        severity = styled(finding.severity.upper(), COLOURS[finding.severity])
         if finding.part_of:
             yield from _consequence(f"{severity} {styled(kind, BOLD)}", finding, width, every_culprit)
         else:
             yield from ("", f"{severity} {styled(kind, BOLD)}")
-            yield from _finding(finding, width, every_culprit)
+            yield from finding_lines(finding, width, every_culprit)
 
     yield ""
+    yield from closing_lines(verdict, width, every_culprit)
+
+
+def closing_lines(verdict: Verdict, width: int, every_culprit: bool) -> Iterator[str]:
     for reason in dict.fromkeys(verdict.unknown.values()):
         kinds = ", ".join(kind for kind, why in verdict.unknown.items() if why == reason)
-        yield from _labelled("Unknown", f"{kinds}: {reason}.", width, layout.YELLOW)
+        yield from labelled("Unknown", f"{kinds}: {reason}.", width, layout.YELLOW)
     if verdict.healthy:
         some = verdict.findings and not every_culprit
         healthy = count(len(verdict.healthy), "other kind") if some else ", ".join(verdict.healthy)
-        yield from _labelled("Healthy", healthy, width, layout.GREEN)
+        yield from labelled("Healthy", healthy, width, layout.GREEN)
     for note in verdict.notes:
-        yield from _labelled("Note", note, width, DIM)
+        yield from labelled("Note", note, width, DIM)
 
 
-def _finding(finding: Finding, width: int, every_culprit: bool) -> Iterator[str]:
+def finding_lines(finding: Finding, width: int, every_culprit: bool) -> Iterator[str]:
     yield from wrapped(f"{finding.headline} {finding.summary}", width, "  ")
     for line in finding.evidence:
         yield from wrapped(line, width, "  - ")
     groups = {"CULPRIT": finding.culprits, "SUSPECT": finding.suspects, "VICTIM": finding.victims}
     yield from _table(groups, width, every_culprit)
     for advice in finding.advice:
-        yield from _labelled("  Cause", advice.cause, width, BOLD)
-        yield from _labelled("  Remedy", advice.remedy, width, BOLD)
+        yield from labelled("  Cause", advice.cause, width, BOLD)
+        yield from labelled("  Remedy", advice.remedy, width, BOLD)
 
 
 def _consequence(title: str, finding: Finding, width: int, every_culprit: bool) -> Iterator[str]:
@@ -119,12 +118,12 @@ def _consequence(title: str, finding: Finding, width: int, every_culprit: bool) 
     yield f"  With it: {title}"
     blamed = [party for party in (*finding.culprits, *finding.suspects) if party.name != "agent"]
     if every_culprit or finding.victims or blamed[0].share < 0.5:
-        yield from (f"  {line}" for line in _finding(finding, width - 2, every_culprit))
+        yield from (f"  {line}" for line in finding_lines(finding, width - 2, every_culprit))
     else:
         yield from wrapped(finding.summary, width, "    ")
 
 
-def _labelled(label: str, text: str, width: int, style: str) -> list[str]:
+def labelled(label: str, text: str, width: int, style: str) -> list[str]:
     first, *rest = wrapped(text, width, f"{label:<10}")
     return [styled(label, style) + first.removeprefix(label), *rest]
 

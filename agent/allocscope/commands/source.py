@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import cache, reduce
 
 import msgspec
 
@@ -14,7 +14,7 @@ from allocscope import settings
 from allocscope.commands.flags import Once
 from allocscope.errors import UserError
 from allocscope.history.archive import MAX_SEGMENT_BYTES, RECENT_PATH, Archive, Index
-from allocscope.history.segment import Segment, SegmentName
+from allocscope.history.segment import Segment, SegmentName, SegmentWriter
 from allocscope.model.metrics import BUILD_INFO, PREFIX
 from allocscope.model.sample import Sample, parse
 from allocscope.model.text import printable
@@ -104,14 +104,28 @@ class Agent:
             index = msgspec.json.decode(self._get("/history", MAX_SEGMENT_BYTES) or b"", type=Index)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise UserError(f"{name} serves no history", "check --agent, or upgrade that agent") from None
-        problem = index.problem and f"it is not recording: {printable(index.problem)}"
-        if segments := list(filter(None, map(SegmentName.parse, index.segments))):
-            return Archive(
-                name, segments, lambda each: self._get(f"/history/{each}", MAX_SEGMENT_BYTES) or b"", problem
+        stored = list(filter(None, map(SegmentName.parse, index.segments)))
+        recent = list(Segment(self._recent_segment(3600)))
+        if not recent:
+            raise UserError(f"{name} is newer than this command", "upgrade this one")
+        present = SegmentName(max(stored).sequence + 1 if stored else 0, int(recent[0].time))
+
+        def fetch(segment: SegmentName) -> bytes:
+            return self._get(f"/history/{segment}", MAX_SEGMENT_BYTES) or b""
+
+        # Fetched once, since it grows and the present must follow on from it.
+        newest = cache(lambda: fetch(max(stored)) if stored else b"")
+
+        def read(segment: SegmentName) -> bytes:
+            if segment != present:
+                return newest() if segment == max(stored) else fetch(segment)
+            last = [0.0, *(reading.time for reading in Segment(newest()))][-1]
+            return b"".join(
+                map(SegmentWriter(recent[0]).frame, [each for each in recent if each.time > last])
             )
-        in_memory = self._recent_segment(3600)
-        starts = [SegmentName(1, int(reading.time)) for reading in Segment(in_memory)]
-        return Archive(name, starts[:1], lambda _: in_memory, problem)
+
+        problem = index.problem and f"it is not recording: {printable(index.problem)}"
+        return Archive(name, [*stored, present], read, recent[-1].time, problem)
 
     def _recent_segment(self, seconds: float) -> bytes:
         return self._get(f"{RECENT_PATH}?seconds={math.ceil(seconds)}", MAX_SEGMENT_BYTES) or b""

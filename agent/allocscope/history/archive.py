@@ -1,6 +1,7 @@
 """Reads recorded history, wherever its segments come from: a directory, an agent or a snapshot."""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -74,9 +75,12 @@ class Archive:
         name: str,
         segments: Iterable[SegmentName],
         read: Callable[[SegmentName], bytes],
+        now: float,
         problem: str = "",
     ) -> None:
         self.name = name
+        # By the clock of the recorded host. For a snapshot, its end.
+        self.now = now
         self._names = sorted(segments)
         self._problem = problem
         self._segment = lru_cache(3)(lambda name: Segment(read(name) if name.version == VERSION else b""))
@@ -84,7 +88,7 @@ class Archive:
     @classmethod
     def in_directory(cls, directory: Path) -> Self:
         try:
-            return cls(str(directory), segments_in(directory), partial(read_segment, directory))
+            return cls(str(directory), segments_in(directory), partial(read_segment, directory), time.time())
         except OSError as error:
             remedy = "use sudo" if isinstance(error, PermissionError) else "check --history.dir"
             raise UserError(f"cannot read the history in {directory}: {error.strerror}", remedy) from None
@@ -120,15 +124,15 @@ class Archive:
         # However short the span, the reading before its last must be found.
         readings = self.readings(min(start, end - GAP_SECONDS), end)
         window = _window_of(map(Reading.sample, readings), start, step)
-        if window is None or window.seconds <= 0 or window.end < start - GAP_SECONDS:
+        if window is None or window.seconds <= 0 or window.end < min(start, end - GAP_SECONDS):
             raise self.nothing_between(start, end)
         return window
 
     def nothing_between(self, start: float, end: float) -> NotRecorded:
         first, last = self.span()
-        held = f"it begins at {clock_time(first)} and ends at {clock_time(last)}"
+        held = f"it begins at {clock_time(first)} and ends at {clock_time(last, beside=first)}"
         return NotRecorded(
-            f"{self.name} has nothing recorded from {clock_time(start)} to {clock_time(end)}",
+            f"{self.name} has nothing recorded from {clock_time(start)} to {clock_time(end, beside=start)}",
             "; ".join(
                 filter(None, (f"{held}, with a gap there" if first < end < last else held, self._problem))
             ),

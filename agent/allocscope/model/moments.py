@@ -39,4 +39,4 @@ def clock_time(moment: float, *, beside: float | None = None) -> str:
 
 
 def rfc3339(moment: float) -> str:
-    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
+    return datetime.fromtimestamp(max(0, moment), UTC).astimezone().isoformat(timespec="seconds")

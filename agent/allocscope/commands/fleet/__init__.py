@@ -1,0 +1,1 @@
+"""`top` and `diagnose` for every node that a Prometheus scrapes."""

@@ -1,0 +1,80 @@
+"""Instant queries to the Prometheus that scrapes the agents."""
+
+import argparse
+import json
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import msgspec
+
+from allocscope.errors import UserError
+from allocscope.report.environment import prometheus_endpoint
+from allocscope.report.retry import with_retries
+from allocscope.report.transport import Busy, TooSlow, Transport
+
+TIMEOUT_SECONDS = 30
+_QUERIES_AT_ONCE = 4
+
+_Key = TypeVar("_Key")
+_Point = tuple[float, float]
+
+
+class Series(msgspec.Struct, gc=False):
+    metric: dict[str, str]
+    # An instant vector has the one, and a range vector the other.
+    value: _Point = (0, 0)
+    values: list[_Point] = []
+
+
+class _Data(msgspec.Struct):
+    result: list[Series] | None
+
+
+class _Answer(msgspec.Struct):
+    data: _Data
+    warnings: list[str] | None = None
+
+
+class FleetStore:
+    def __init__(self, args: argparse.Namespace) -> None:
+        variables = {**os.environ, "PROMETHEUS_ADDR": args.prometheus.strip() or "?"}
+        self._transport = Transport(prometheus_endpoint(args, variables), TIMEOUT_SECONDS, "--prometheus")
+        self._labels = dict(args.prometheus_label or ())
+        self.name = self._transport.name
+        self.warnings: set[str] = set()
+
+    def select(self, name: str, labels: Mapping[str, str] | None = None) -> str:
+        """`name` is a regular expression."""
+        matchers = [f"__name__={'' if name.isidentifier() else '~'}{json.dumps(name)}"]
+        for label, value in (self._labels | dict(labels or {})).items():
+            matchers.append(f"{label}={json.dumps(value, ensure_ascii=False)}")
+        return f"{{{','.join(matchers)}}}"
+
+    def ask(self, queries: Mapping[_Key, str], moment: float) -> dict[_Key, list[Series]]:
+        with ThreadPoolExecutor(_QUERIES_AT_ONCE) as pool:
+            try:
+                return dict(
+                    zip(queries, pool.map(lambda q: self._ask(q, moment), queries.values()), strict=True)
+                )
+            except TooSlow as error:
+                raise UserError(error.cause, "narrow it with --prometheus-label or --node") from None
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _ask(self, query: str, moment: float) -> list[Series]:
+        form = {"query": query, "time": f"{moment:.3f}"}
+        body = with_retries(
+            lambda: self._transport.post("query", form), lambda error: isinstance(error, Busy)
+        )
+        try:
+            answer = msgspec.json.decode(body, type=_Answer, strict=False)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            problem = f"{self.name} answers with something other than a query's result"
+            raise UserError(problem, "check --prometheus") from None
+        # Prometheus 3 remarks on a rate of any name that does not end as a counter's does.
+        self.warnings.update(
+            self._transport.quote(each) for each in answer.warnings or () if "PromQL info" not in each
+        )
+        return answer.data.result or []
