@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from allocscope.attribution import ids, ledger
 from allocscope.attribution.ledger import Ledger
+from allocscope.attribution.levels import Levels
 from allocscope.attribution.registry import Registry
 from allocscope.attribution.rows import Rows
 from allocscope.exporter.render import render_ledger
@@ -98,13 +99,14 @@ def test_compacting_keeps_every_series_and_its_cells(book, monkeypatch):
     assert levels(book) == [3, 3, 3]
 
 
-def test_a_gauge_falls_to_zero_at_every_level(book):
+def test_a_gauge_ends_with_its_owner(book):
     book.place({"a1": JOB})
     book.gauge(metrics.CPU_RESERVED, {WEB: 5})
     assert scrape(book).select("task_cpu_reserved_hertz")[0].labels == {"alloc_id": "a1", "task": "web"}
     assert levels(book, "task_cpu_reserved_hertz") == [5, 5, 5]
     book.gauge(metrics.CPU_RESERVED, {})
-    assert levels(book, "task_cpu_reserved_hertz") == [0, 0, 0]
+    assert set(scrape(book).samples) == {"node_task_cpu_reserved_hertz"}
+    assert scrape(book).value("node_task_cpu_reserved_hertz") == 0
 
 
 def test_series_past_the_bounds_still_count_for_the_node(book, monkeypatch):
@@ -146,8 +148,8 @@ def registry(book):
     return Registry(book)
 
 
-def scans(registry, **options):
-    return Rows(registry, lambda account, *_: registry.ledger.cell(account, metrics.PROC_SCANS), **options)
+def scans(registry):
+    return Rows(registry, lambda account, *_: registry.ledger.cell(account, metrics.PROC_SCANS))
 
 
 def test_counts_wait_for_their_name(book, registry):
@@ -159,16 +161,26 @@ def test_counts_wait_for_their_name(book, registry):
     assert levels(book) == [4, 0, 4]
 
 
-@pytest.mark.parametrize(("gauge", "expected"), [(False, [2, 0, 6]), (True, [6, 0, 6])])
-def test_a_late_name_moves_a_level_but_never_a_count(book, registry, clock, gauge, expected):
-    rows = scans(registry, gauge=gauge)
+def test_a_late_name_never_moves_a_count(book, registry, clock):
+    rows = scans(registry)
     rows.update([(TASK_ID, (4,))])
     clock.now += 2
     rows.update([(TASK_ID, (4,))])
     assert levels(book) == [0, 0, 4]
     registry.name(TASK_ID, WEB)
     rows.update([(TASK_ID, (6,))])
-    assert levels(book) == expected
+    assert levels(book) == [2, 0, 6]
+
+
+def test_a_late_name_moves_a_level(book):
+    gauges = Levels(book, [metrics.PROCESSES])
+    for account, expected in (
+        (book.unnamed("task"), [0, 0, 4]),
+        (book.account(WEB), [4, 0, 4]),
+        (None, [0] * 3),
+    ):
+        gauges.replace([(TASK_ID, account, (4,))])
+        assert levels(book, "processes") == expected
 
 
 def test_an_owner_stays_while_in_use_and_for_five_minutes_after(book, registry, clock):

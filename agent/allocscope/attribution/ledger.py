@@ -251,9 +251,9 @@ class Ledger:
             self._link_job(cell, account.job)
         return cell
 
-    def hold(self, account: Account, metric: Metric) -> Cell:
+    def hold(self, account: Account, metric: Metric, *labels: str) -> Cell:
         """A gauge's series, which is served until all that hold it have released it."""
-        cell = self.cell(account, metric)
+        cell = self.cell(account, metric, *labels)
         cell.holders += 1
         return cell
 

@@ -21,9 +21,10 @@ class _Row:
 class Levels:
     """Rows with the same account add up. A series is served for as long as one row has a value for it."""
 
-    def __init__(self, ledger: Ledger, metrics: Sequence[Metric]) -> None:
+    def __init__(self, ledger: Ledger, metrics: Sequence[Metric], *labels: str) -> None:
         self._ledger = ledger
         self._metrics = metrics
+        self._labels = labels
         self._rows: dict[Hashable, _Row] = ledger.new_table()
 
     def replace(self, readings: Iterable[tuple[Hashable, Account | None, Values]]) -> None:
@@ -55,7 +56,7 @@ class Levels:
         for column, (before, value) in enumerate(zip(row.values, values, strict=True)):
             if value == before:
                 continue
-            cell = row.cells[column] or self._ledger.hold(row.account, self._metrics[column])
+            cell = row.cells[column] or self._ledger.hold(row.account, self._metrics[column], *self._labels)
             cell.add((value or 0) - (before or 0))
             row.cells[column] = None if value is None else cell
             if value is None:

@@ -42,12 +42,11 @@ class _Row:
 
 
 class Rows:
-    """A key is an owner id with a detail above it. The values are totals, or for a gauge present levels."""
+    """A key is an owner id with a detail above it."""
 
-    def __init__(self, registry: Registry, route: Router, *, gauge: bool = False) -> None:
+    def __init__(self, registry: Registry, route: Router) -> None:
         self._registry = registry
         self._route = route
-        self._gauge = gauge
         self._rows: dict[int, _Row] = registry.ledger.new_table()
 
     def update(self, readings: Iterable[tuple[int, Sequence[int]]]) -> None:
@@ -74,14 +73,6 @@ class Rows:
                     sink.add(value - seen[column])
             row.seen = values
 
-    def keep_only(self, keys: Collection[int]) -> None:
-        """For a gauge: the other rows fall to zero."""
-        now = self._registry.ledger.clock()
-        for key in self._rows.keys() - keys:
-            row = self._rows.pop(key)
-            row.identity.last_active = now
-            self._take_back(row)
-
     def forget(self, owner_ids: Collection[int]) -> list[int]:
         """Returns the keys that were forgotten."""
         keys = [key for key in self._rows if key & OWNER_MASK in owner_ids]
@@ -91,15 +82,6 @@ class Rows:
 
     def _bind(self, key: int, row: _Row) -> Account | None:
         """Point a row at its owner's account. What was counted before the name came is never moved."""
-        if self._gauge:
-            self._take_back(row)
         row.account = self._registry.resolve(key & OWNER_MASK).account
         row.sinks = [None] * len(row.seen)
         return row.account
-
-    @staticmethod
-    def _take_back(row: _Row) -> None:
-        for sink, value in zip(row.sinks, row.seen, strict=False):
-            if sink:
-                sink.add(-value)
-        row.seen = (0,) * len(row.seen)

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from allocscope.attribution.ledger import Account
-from allocscope.attribution.rows import DETAIL_SHIFT, Fanout, Rows, Sink
+from allocscope.attribution.levels import Levels
+from allocscope.attribution.rows import Fanout, Sink
 from allocscope.kernel import host
 from allocscope.kernel.bpf import BpfObject
 from allocscope.kernel.layouts import U32
@@ -37,7 +38,7 @@ _REQUEST_BYTES, _CONNECTIONS_OPENED = range(2)
 _WITHOUT_ROUTE = (metrics.CONSUL_TLS_EXCHANGES, metrics.CONSUL_REFUSED)
 
 _STANDINGS = struct.Struct(f"{layouts.STANDING.size}s{layouts.CONNECTION.size - layouts.STANDING.size}x")
-# The labels of a held socket, by the detail of its row.
+# The labels of a held socket.
 _HELD = [(state, source) for state in ("open", "abandoned") for source in ("other", "busiest")]
 _BUSIEST_ADDRESSES = 5
 _CONFIGURATION_SECONDS = 60
@@ -53,15 +54,8 @@ class Consul(CountingProbe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        cell = self.ledger.cell
-        self._established = Rows(
-            self.registry, lambda account, *_: cell(account, metrics.CONSUL_CONNECTIONS), gauge=True
-        )
-        self._held = Rows(
-            self.registry,
-            lambda account, detail, _: cell(account, metrics.CONSUL_HELD, *_HELD[detail]),
-            gauge=True,
-        )
+        self._established = Levels(self.ledger, [metrics.CONSUL_CONNECTIONS])
+        self._held = {labels: Levels(self.ledger, [metrics.CONSUL_HELD], *labels) for labels in _HELD}
         self._callers: set[int] = set()
         self._limit: int | None = None
         self._limit_due = 0.0
@@ -150,7 +144,7 @@ class Consul(CountingProbe):
             {(layouts.address_text(source),): count for source, count in busiest},
         )
         established: Counter[int] = Counter()
-        held: Counter[int] = Counter()
+        held: dict[tuple[str, str], Counter[int]] = {labels: Counter() for labels in _HELD}
         for each, count in standings.items():
             if each.caller and each.stage == layouts.OPEN:
                 established[each.caller] += count
@@ -158,10 +152,10 @@ class Consul(CountingProbe):
                 state = "open" if each.stage == layouts.OPEN else "abandoned"
                 # All that a relay passes on come from one address.
                 source = "busiest" if each.at_relay or each.source == busiest[0][0] else "other"
-                held[_HELD.index((state, source)) << DETAIL_SHIFT | each.caller] += count
-        for rows, counts in (self._established, established), (self._held, held):
-            rows.update((key, (count,)) for key, count in counts.items())
-            rows.keep_only(counts)
+                held[state, source][each.caller] += count
+        resolve = self.registry.resolve
+        for levels, counts in (self._established, established), *((self._held[at], held[at]) for at in _HELD):
+            levels.replace((caller, resolve(caller).account, (count,)) for caller, count in counts.items())
 
     def _read_limit(self) -> None:
         pids, now = self.watch.consul_pids, self.ledger.clock()
