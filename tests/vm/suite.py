@@ -20,6 +20,7 @@ TIMEOUT_SECONDS = 60 * 60
 PYTEST = ["pytest", "-v", "--tb=short", "--durations=10", "-p", "no:cacheprovider"]
 SERVICE, SIGNALS = "tests/vm/inside/test_service.py", "tests/vm/inside/test_signals.py"
 FILE_SYSTEMS = "tests/vm/inside/test_file_systems.py"
+TASK_HEALTH = "tests/vm/inside/test_task_health.py"
 CONSUL = "tests/vm/inside/test_consul.py"
 
 # Live tests that can mean nothing in the guest, and why.
@@ -78,6 +79,7 @@ FULL = [
     *(site(kernel, "cgroupfs", "first", "restarted") for kernel in image.KERNELS),
     site("6.1", "old-nomad", "first", "late"),
     *(Pass(f"{kernel}-file-systems", kernel, [*PYTEST, FILE_SYSTEMS]) for kernel in image.KERNELS),
+    *(Pass(f"{kernel}-task-health", kernel, [*PYTEST, TASK_HEALTH]) for kernel in image.KERNELS),
     Pass(unpacked.ARM64, unpacked.ARM64, [*PYTEST, "tests/vm/inside/test_arm64.py"]),
     *(Pass(f"{kernel}-service", kernel, [*PYTEST, SERVICE, CONSUL]) for kernel in image.KERNELS),
     Pass("6.1-package", "6.1", ["sh", "/mnt/package.sh"], bare=True, prepare=prepare_packages),
