@@ -1,21 +1,22 @@
 """What the agent costs beside real allocations: CPU, memory and time to start, beside its peers.
 
-Nomad 1.3.14 runs the allocations, ten to a job, because its helpers are small enough for 500. Scrapes ask
-for gzip as Prometheus does. CPU is the whole process's, user and kernel. The probes' time is the kernel's own
-statistic, which includes the time to take it; empty programs on the same hooks show how much that is.
+Nomad 1.3.14 runs the allocations, ten to a job, because its helpers are small enough for 500. They are `exec`
+tasks, so that each has cgroups of its own. Scrapes come every 15 s and ask for gzip, as Prometheus does. CPU
+is the whole process's, user and kernel, with the readings for its history. The probes' time is the kernel's
+own statistic, which includes the time to take it.
 """
 
 import argparse
 import gzip
-import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from functools import partial
 
 from tests.bench import commands, hooks, measure
 from tests.bench.measure import cpu_seconds, figure, map_megabytes, print_table, ratio, rss_megabytes
-from tests.bench.tools import Bpftrace, ProcessExporter, empty_programs
+from tests.bench.tools import Bpftrace, Cadvisor, ProcessExporter
 from tests.lab import jobs
 from tests.lab.agent import Allocscope, Scrape
 from tests.lab.nomad import Cluster
@@ -87,49 +88,52 @@ def megabytes(service):
     return rss_megabytes(service.pid) + map_megabytes(service.pid)
 
 
-def compare(lab, allocations, periods):
+def series_by_allocation(scrape):
+    samples = (sample for family in scrape.samples.values() for sample in family)
+    return list(Counter(filter(None, (sample.labels.get("alloc_id") for sample in samples))).values())
+
+
+def compare(lab, agent, allocations, periods):
     """Prints a table, and returns the agent's total CPU."""
-    agent = Allocscope(lab)
-    starts = [start_seconds(lab, agent, allocations) for _ in range(5)]
-    url = f"{agent.url}/metrics"
-    with ProcessExporter(lab) as exporter:
+    starts = [start_seconds(lab, agent, allocations) for _ in range(3)]
+    with ProcessExporter(lab) as exporter, Cadvisor(lab, SCRAPE_SECONDS) as cadvisor:
+        services = agent, exporter, cadvisor
+        urls = [f"{service.url}/metrics" for service in services]
         ours, theirs = [], []
-        for _ in range(8):
-            time.sleep(2)
+        for _ in range(5):
+            time.sleep(1)
             ours.append(scrape_milliseconds(lab, agent))
             theirs.append(scrape_milliseconds(lab, exporter))
         costs = [
-            *(partial(cpu_seconds, service.pid) for service in (agent, exporter)),
-            *(partial(measure.bpf_seconds, pid) for pid in (agent.pid, os.getpid())),
+            *(partial(cpu_seconds, each.pid) for each in services),
+            partial(measure.bpf_seconds, agent.pid),
         ]
-        with measure.bpf_statistics(), empty_programs(lab):
-            urls = url, f"{exporter.url}/metrics"
-            in_process, exporter_total, in_probes, floor = core_percent(lab, urls, costs, periods)
-        sizes = []
-        for _ in range(3):
-            with Bpftrace(lab) as bpftrace:
-                for each in urls:
-                    fetch(lab, each)
-                sizes.append([*map(megabytes, (agent, bpftrace, exporter)), map_megabytes(agent.pid)])
+        with measure.bpf_statistics():
+            in_process, exporter_total, cadvisor_total, in_probes = core_percent(lab, urls, costs, periods)
+        with Bpftrace(lab) as bpftrace:
+            memory, traced, exported, advised = (
+                [megabytes(each)] for each in (agent, bpftrace, *services[1:])
+            )
+        rss = [rss_megabytes(agent.pid)]
+        scrape, _, cadvisors = (Scrape(gzip.decompress(fetch(lab, url)).decode()) for url in urls)
+    assert len(scrape.select("task_memory_working_set_bytes")) == allocations
+    assert len(cadvisors.select("container_memory_working_set_bytes")) > allocations
     total = [sum(parts) for parts in zip(in_process, in_probes, strict=True)]
-    memory, traced, exported, maps = zip(*sizes, strict=True)
-    series = sum(map(len, Scrape(gzip.decompress(fetch(lab, url)).decode()).samples.values()))
-    print(f"### {allocations} allocations, {series:,} series\n")
+    print(f"### {allocations} allocations, {sum(map(len, scrape.samples.values())):,} series\n")
     print_table(
         HEADING,
         row("CPU per scrape", "ms", ours, "process-exporter", theirs),
         row("Total CPU, of a core", "%", total, "process-exporter", exporter_total),
+        row("Total CPU, of a core", "%", total, "cAdvisor", cadvisor_total),
         row("Of it, in the process", "%", in_process),
-        row("Of it, in the probes", "%", in_probes, "empty programs on the same hooks", floor),
+        row("Of it, in the probes", "%", in_probes),
+        row("RSS", "MB", rss),
         row("RSS and maps", "MB", memory, "bpftrace", traced),
         row("RSS and maps", "MB", memory, "process-exporter", exported),
-        row("Of it, maps", "MB", maps),
+        row("RSS and maps", "MB", memory, "cAdvisor", advised),
+        row("Series of an idle allocation", "", series_by_allocation(scrape)),
         row("Start to first good scrape", "s", starts),
     )
-    views = [sys.executable, "-m", "tests.bench.views", f"--agent={agent.url}"]
-    subprocess.run(lab.command(views, cwd=CHECKOUT), check=True)
-    print()
-    agent.stop()
     return total
 
 
@@ -140,30 +144,48 @@ def row(name, unit, ours, peer="", theirs=()):
 
 
 def grow(cluster, allocations, running):
-    for number in range(running // 10, allocations // 10):
-        cluster.run(jobs.service(f"job-{number}", "exec sleep 86400", count=10, memory=16), timeout=300)
+    added = [
+        jobs.service(f"job-{number}", ["/bin/busybox", "sleep", "86400"], "exec", count=10, memory=16)
+        for number in range(running // 10, allocations // 10)
+    ]
+    for job in added:
+        cluster.run(job, timeout=300)
+
+
+def compare_more(lab, agent, cluster, total, periods):
+    views = [sys.executable, "-m", "tests.bench.views", f"--agent={agent.url}"]
+    subprocess.run(lab.command(views, cwd=CHECKOUT), check=True)
+    print()
+    agent.stop()
+    nomads = nomads_own_metrics(lab, cluster, periods)
+    print_table(HEADING, row("Total CPU, of a core", "%", total, "Nomad's own metrics", nomads))
+    hooks.report(hooks.measure(lab, 3, hooks.TOOLS, hooks.OPERATIONS))
+    print_table(["Command, with no agent", "Time"], *commands.rows(lab, commands.probing_commands(cluster)))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("allocations", type=int, nargs="*", default=[50, 500])
+    parser.add_argument("allocations", type=int, nargs="*", default=[100, 500])
     parser.add_argument(
-        "--periods", type=int, default=4, help="scrape periods for each total; 4 hold a snapshot"
+        "--periods",
+        type=int,
+        default=4,
+        help="scrape periods for each total; 4 hold all that comes once a minute",
+    )
+    parser.add_argument(
+        "--more",
+        action="store_true",
+        help="also Nomad's own metrics, the hooks and the commands at each size",
     )
     args = parser.parse_args()
     with Lab(memory_mb=14_000) as lab:
         cluster = Cluster(lab, "1.3.14")
         for running, allocations in zip([0, *args.allocations], args.allocations, strict=False):
             grow(cluster, allocations, running)
-            # Nomad is still saving and reporting the new allocations.
-            time.sleep(SCRAPE_SECONDS)
-            total = compare(lab, allocations, args.periods)
-            nomads = nomads_own_metrics(lab, cluster, args.periods)
-            print_table(HEADING, row("Total CPU, of a core", "%", total, "Nomad's own metrics", nomads))
-            hooks.report(hooks.measure(lab, 3, hooks.TOOLS, hooks.OPERATIONS))
-            print_table(
-                ["Command, with no agent", "Time"], *commands.rows(lab, commands.probing_commands(cluster))
-            )
+            with Allocscope(lab) as agent:
+                total = compare(lab, agent, allocations, args.periods)
+                if args.more:
+                    compare_more(lab, agent, cluster, total, args.periods)
 
 
 if __name__ == "__main__":

@@ -69,6 +69,34 @@ class ProcessExporter(Service):
         return self.lab.http(self.url)
 
 
+class Cadvisor(Service):
+    """CPU, throttling and memory alone, gathered once for each scrape. It runs only inside a lab."""
+
+    url = "http://127.0.0.1:8081"
+
+    def __init__(self, lab, period):
+        # Nomad leaves this cpuset empty, and cAdvisor then serves no cgroup at all.
+        for reserved in lab.inside("/sys/fs/cgroup").glob("cpuset/nomad/reserved/cpuset.cpus"):
+            reserved.write_text("0")
+        flags = [
+            *("-listen_ip=127.0.0.1", "-port=8081", "-logtostderr", "-store_container_labels=false"),
+            *(
+                f"-housekeeping_interval={period}s",
+                "-allow_dynamic_housekeeping=false",
+                "-storage_duration=30s",
+            ),
+            "-disable_metrics=accelerator,cpu_topology,disk,diskIO,memory_numa,network,tcp,udp,percpu,sched,"
+            "process,hugetlb,referenced_memory,resctrl",
+        ]
+        # An empty /run keeps it from the sockets of the machine's container runtimes.
+        alone = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs none /run; exec "$@"', "cadvisor"]
+        super().__init__(lab, "cadvisor", [*alone, programs.cadvisor(), *flags])
+        self.start()
+
+    def is_ready(self):
+        return self.lab.http(f"{self.url}/healthz")
+
+
 @contextmanager
 def empty_programs(lab):
     """The least that allocscope can cost: a program that only returns, on each of its tracepoints."""

@@ -43,6 +43,11 @@ def process_exporter():
     return _from_debian("prometheus-process-exporter", "prometheus-process-exporter")
 
 
+def cadvisor():
+    """Debian 12 has none."""
+    return _from_debian("cadvisor", "cadvisor", suite="bullseye")
+
+
 def bpftrace():
     return _from_debian("bpftrace", "bpftrace")
 
@@ -100,15 +105,26 @@ def _from_conda(name, version):
     return _cached(f"{name}-{version}", fill) / "bin" / name
 
 
-def _from_debian(package, program):
+def _from_debian(package, program, suite=None):
     """Unpack the package and what it needs: installing it would enable a service."""
 
     def unpack(directory):
         def run(*command):
             return subprocess.run(command, cwd=directory, check=True, capture_output=True, text=True).stdout
 
-        plan = run("apt-get", "install", "--simulate", "--reinstall", "--no-install-recommends", package)
-        run("apt-get", "download", *re.findall(r"^Inst (\S+)", plan, re.MULTILINE))
+        if suite:
+            # With package lists of its own, so that the machine's stay as they are.
+            [mirror, *_] = run("apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian").split()
+            (directory / "sources.list").write_text(f"deb {mirror} {suite} main\n")
+            (directory / "lists").mkdir()
+            places = {"Etc::sourcelist": "sources.list", "Etc::sourceparts": "none", "State::lists": "lists"}
+            apt = ["apt-get", *(f"-oDir::{key}={directory / name}" for key, name in places.items())]
+            run(*apt, f"-oDir::Cache={directory}/lists", "update")
+            run(*apt, f"-oDir::Cache={directory}/lists", "download", package)
+            shutil.rmtree(directory / "lists")
+        else:
+            plan = run("apt-get", "install", "--simulate", "--reinstall", "--no-install-recommends", package)
+            run("apt-get", "download", *re.findall(r"^Inst (\S+)", plan, re.MULTILINE))
         for archive in directory.glob("*.deb"):
             run("dpkg", "--extract", archive, directory)
             archive.unlink()
