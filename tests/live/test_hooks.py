@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from tests.lab import hooks, jobs, truth
 from tests.lab.agent import ALLOCSCOPE, Allocscope
 from tests.lab.nomad import Cluster
 from tests.lab.puppet import run_puppet, spawn_puppet
-from tests.lab.support import wait_for
+from tests.lab.support import SLOWDOWN, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +31,8 @@ def locked_devices(pid):
     }
 
 
-def expect_hook(agent, probe, hook, timeout=15):
-    agent.expect({hook: 1}, "probe_up", "hook", probe=probe, timeout=timeout)
+def expect_hook(agent, probe, hook):
+    agent.expect({hook: 1}, "probe_up", "hook", probe=probe)
 
 
 def test_ordinary_host_needs_no_tracepoint(module_lab, agent):
@@ -100,14 +101,15 @@ def test_no_scan_is_lost_or_doubled_while_the_tracepoint_comes_and_goes(module_l
         scans += 200
         return bool(hooks.system_call_tracepoints(agent.pid)) == is_traced
 
-    for command in (["mount", "-t", "tmpfs", "none"], ["umount"]):
-        wait_for(lambda: scan_until(False), "the tracepoint to go", interval=0)
+    wait_for(lambda: scan_until(False), "the tracepoint to go", interval=0)
+    for command, is_traced in (["mount", "-t", "proc", "proc"], True), (["umount"], False):
         change = module_lab.spawn([*command, point])
-        wait_for(lambda: scan_until(True), "the tracepoint to come", interval=0)
+        wait_for(lambda wanted=is_traced: scan_until(wanted), "the hook to change", interval=0)
         assert change.wait() == 0
     agent.expect(scans, "proc_scans_total", **puppet.labels)
 
 
+@pytest.mark.slow
 def test_program_that_rewinds_proc_is_traced(module_lab):
     program = module_lab.directory / "rewinder"
     program.symlink_to(sys.executable)
@@ -150,3 +152,15 @@ def test_tasks_first_scan_counts_and_so_do_commits_on_tmpfs(module_lab, agent):
         assert scrape.value("statedb_written_bytes_total") > 0
 
     agent.eventually(check)
+
+
+@pytest.mark.slow
+def test_a_thousand_namespaces_need_no_tracepoint(module_lab, agent):
+    count = 1100 // int(SLOWDOWN) ** 2
+    script = f"for n in $(seq {count}); do unshare --mount-proc /bin/busybox sleep 600 & done; wait"
+    starter = module_lab.spawn(["sh", "-c", script])
+    wait_for(lambda: len(locked_devices(agent.pid)) > count, "the locks", interval=1)
+    hooks.wait_until_free(agent)
+    assert not [name for name, up in agent.scrape().by("probe_up", "probe").items() if not up]
+    os.killpg(starter.pid, signal.SIGKILL)
+    wait_for(lambda: len(locked_devices(agent.pid)) < count, "the locks to be given up", interval=1)

@@ -24,6 +24,7 @@ class ProcScan(CountingProbe):
         if self.loader.hook == "events":
             self._events = procscan_events.ScanEvents(self.probe)
             self.tick()
+            self._events.follow_changes()
 
     def tick(self) -> None:
         if self._events:

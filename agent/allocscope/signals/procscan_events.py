@@ -47,6 +47,9 @@ class ScanEvents:
         self._note_change()
         self._stop_fd = os.eventfd(0)
         self._thread = threading.Thread(target=self._await_changes, name="procfs", daemon=True)
+
+    def follow_changes(self) -> None:
+        """From now on the probe is in use until `close`."""
         self._thread.start()
 
     def review(self) -> str:
@@ -65,8 +68,9 @@ class ScanEvents:
         return reason
 
     def close(self) -> None:
-        os.eventfd_write(self._stop_fd, 1)
-        self._thread.join()
+        if self._thread.is_alive():
+            os.eventfd_write(self._stop_fd, 1)
+            self._thread.join()
         os.close(self._stop_fd)
         self._locks.close()
 
