@@ -289,7 +289,7 @@ PROC_NAMESPACE_SCANS = _owned(
     probe="procscan",
 )
 PROC_OPENS = _owned(
-    "proc_opens_total", "counter", "Successful opens below /proc/<pid> of another process.", probe="procscan"
+    "proc_opens_total", "counter", "Opens of files below /proc/<pid> of another process.", probe="procscan"
 )
 
 CPU_SECONDS = _owned(
