@@ -1,4 +1,4 @@
-"""A month of Nomad's CPU metrics for many task groups, as Prometheus blocks that are made once and cached.
+"""A month of Nomad's metrics for many task groups, as Prometheus blocks that are made once and cached.
 
 They go in by remote write: promtool's text import would take ten times as long at this size.
 """
@@ -54,7 +54,7 @@ def allocations(groups):
 def blocks(groups, scrape_seconds):
     # One level down, as the guest gets a copy of everything at the top of the cache.
     (programs.CACHE / "cpu-history").mkdir(parents=True, exist_ok=True)
-    name = f"cpu-history/{groups}x{COUNT}-{DAYS}d-{scrape_seconds}s"
+    name = f"cpu-history/{groups}x{COUNT}-{DAYS}d-{scrape_seconds}s-memory"
     return programs._cached(name, lambda directory: _record(groups, scrape_seconds, directory))
 
 
@@ -107,9 +107,15 @@ def _series(allocation, start, scrape_seconds, random):
         "task": name,
         "task_group": name,
     }
-    readings = {"total_ticks": mhz, "total_percent": mhz / CLOCK_MHZ * 100, "allocated": reserved + 0 * mhz}
+    readings = {
+        "cpu_total_ticks": mhz,
+        "cpu_total_percent": mhz / CLOCK_MHZ * 100,
+        "cpu_allocated": reserved + 0 * mhz,
+        "cpu_throttled_periods": 0 * mhz,
+        "memory_rss": 4096 * np.round(256 * (20 + allocation.group % 400) * (0.9 + daily / 10) + mhz),
+    }
     for metric, values in readings.items():
-        pairs = {"__name__": f"nomad_client_allocs_cpu_{metric}", **labels}.items()
+        pairs = {"__name__": f"nomad_client_allocs_{metric}", **labels}.items()
         head = b"".join(_field(1, _field(1, key.encode()) + _field(2, text.encode())) for key, text in pairs)
         # Nomad's gauges are 32-bit.
         yield _field(1, head + _samples(times * 1000, values.astype(np.float32)))

@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import shlex
+import sys
 from importlib.util import find_spec
 
 from allocscope.errors import UserError
@@ -12,7 +14,8 @@ __all__ = ["add_arguments", "main"]
 
 def main(args: argparse.Namespace) -> int:
     if not (find_spec("numpy") and find_spec("xlsxwriter")):
-        raise UserError("the report needs NumPy and XlsxWriter", "run pip install '.[report]' in a checkout")
+        remedy = f"run {shlex.quote(sys.executable)} -m pip install numpy xlsxwriter"
+        raise UserError("the report needs NumPy and XlsxWriter", remedy)
     # NumPy would start a spinning thread for each core, for linear algebra that is never used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from allocscope.report.run import run

@@ -1,1 +1,1 @@
-"""CPU used against CPU reserved, from Prometheus and the Nomad API."""
+"""`allocscope report`: what each task should reserve, from Nomad and Prometheus."""

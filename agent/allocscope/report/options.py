@@ -3,17 +3,18 @@
 import argparse
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import datetime
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from allocscope.errors import UserError
 from allocscope.report import windows
-from allocscope.report.windows import Window
+from allocscope.report.windows import ReportWindow
 
 PLACEHOLDER = "%env%"
 NOMAD_HOST = "https://nomad.service.%env%-dc1.consul:4646"
@@ -48,21 +49,49 @@ class Filters:
     def admits(self, namespace: str, job_id: str, name: str, job_type: str) -> bool:
         return (
             _matches(self.namespaces, namespace)
-            and (_matches(self.jobs, job_id) or _matches(self.jobs, name))
+            and (_matches(self._job_patterns, job_id) or _matches(self._job_patterns, name))
             and _matches(self.types, job_type)
         )
+
+    def unmatched(self, namespaces: Collection[str], jobs: Collection[str]) -> dict[str, str]:
+        """Each flag and value that selects none of these, with the name that comes closest, if any does."""
+        # A value that is itself a job's name is no list.
+        asked = [each for text in self.jobs for each in ([text] if text in jobs else _split(text) or [text])]
+        return {
+            f"{flag} {pattern}": "".join(get_close_matches(pattern, names, 1))
+            for flag, patterns, names in (
+                ("--namespace", self.namespaces, namespaces),
+                ("--job", asked, jobs),
+            )
+            for pattern in patterns
+            if not any(_matches([pattern], name) for name in names)
+        }
+
+    @cached_property
+    def _job_patterns(self) -> list[str]:
+        """A job's name may hold a comma, so a value counts both whole and as a list."""
+        return [*self.jobs, *(each for text in self.jobs for each in _split(text))]
 
 
 def _matches(patterns: list[str], name: str) -> bool:
     return not patterns or any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
+class Prices(NamedTuple):
+    """For a month, in any one currency."""
+
+    core: float | None = None
+    gib: float | None = None
+
+
 @dataclass(frozen=True)
 class Options:
     """What is the same for every environment."""
 
-    windows: list[Window]
+    windows: list[ReportWindow]
     end: int
+    # Whether the end is so recent that Nomad's nodes are those of that time.
+    ends_now: bool
     filters: Filters
     source: str
     fallback_clock: float
@@ -72,6 +101,15 @@ class Options:
     pause: float
     timeout: float
     concurrency: int
+    # The seconds of history that a cut takes.
+    min_history: float
+    meta: str
+    prices: Prices
+
+    @property
+    def sizing_window(self) -> ReportWindow:
+        """The longest, but for 90 Day, whose steps of six hours blur a day."""
+        return ([each for each in self.windows if each != windows.NINETY_DAYS] or self.windows)[-1]
 
 
 def _add(group: argparse._ActionsContainer, *flags: str, help: str, **more: Any) -> None:
@@ -96,7 +134,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"ends in {', '.join(ENDINGS)}; repeatable (default: a workbook named by the time)",
     )
     add("--namespace", metavar="NAME,...", type=_names, action="extend", help="default: all; * is a wildcard")
-    add("--job", metavar="JOB", action="append", help="id or name; * is a wildcard; repeatable")
+    add("--job", metavar="JOB,...", action="append", help="id or name; * is a wildcard; repeatable")
     add(
         *("--type", "--job-type"),
         metavar="TYPE,...",
@@ -108,13 +146,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for window, forms in _WINDOW_FLAGS.items():
         add(*forms, dest="dropped", action="append_const", const=window, help=f"leave out {window.title}")
     add("-e90d", "--enableNinetyDayQuery", action="store_true", help="add 90 Day")
+
+    add = partial(_add, parser.add_argument_group("advice"))
     add(
         "--headroom",
         metavar="PERCENT",
         type=_number(0, 1000),
         default=20,
-        help="recommend this much above p95 (default: 20)",
+        help="recommend this much CPU above the usual use (default: 20)",
     )
+    add(
+        "--min-history",
+        metavar="DURATION",
+        type=_duration,
+        default=2 * windows.DAY,
+        help="advise no cut from less history than this, such as 7d or 30m (default: 2d)",
+    )
+    add("--meta", metavar="KEY", default="", help="also total by this meta key of the jobs, such as team")
+    add("--cpu-price", metavar="PRICE", type=_number(0, 1e9), help="what a core costs in a month")
+    add("--memory-price", metavar="PRICE", type=_number(0, 1e9), help="what a GiB costs in a month")
 
     add = partial(_add, parser.add_argument_group("Nomad"))
     add("-nh", "--nomadHost", metavar="URL", help=f"default: NOMAD_ADDR; with -e, {NOMAD_HOST}")
@@ -201,6 +251,7 @@ def from_arguments(args: argparse.Namespace) -> Options:
     return Options(
         windows=chosen,
         end=args.end or int(time.time()),
+        ends_now=not args.end or time.time() - args.end < 15 * windows.MINUTE,
         filters=Filters(args.namespace or [], args.job or [], args.type or []),
         source=args.source,
         fallback_clock=args.nomadFallbackClock,
@@ -210,6 +261,9 @@ def from_arguments(args: argparse.Namespace) -> Options:
         pause=args.querySleepTime,
         timeout=args.timeout,
         concurrency=1 if args.querySleepTime else int(args.concurrency),
+        min_history=args.min_history,
+        meta=args.meta,
+        prices=Prices(args.cpu_price, args.memory_price),
     )
 
 
@@ -230,10 +284,14 @@ def parse_end(text: str) -> int:
     return int(seconds)
 
 
+def _split(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
 def _names(text: str) -> list[str]:
     # Bytes that are not UTF-8 arrive as surrogates, which no file can hold.
     text = text.encode(errors="replace").decode()
-    if names := [name.strip() for name in text.split(",") if name.strip()]:
+    if names := _split(text):
         return names
     raise argparse.ArgumentTypeError("names nothing")
 
@@ -252,6 +310,13 @@ def _number(low: float, high: float) -> Callable[[str], float]:
         return value
 
     return number
+
+
+def _duration(text: str) -> float:
+    seconds = {"s": 1, "m": windows.MINUTE, "h": windows.HOUR, "d": windows.DAY, "w": 7 * windows.DAY}
+    if found := re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw])", text.strip().lower()):
+        return float(found[1]) * seconds[found[2]]
+    raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 7d, 12h or 30m")
 
 
 def _output(text: str) -> Path:

@@ -1,147 +1,128 @@
-"""For one window: which allocations have history, whose they are, which metric to read, and at what step."""
+"""For one window: whose each allocation is, which metric to read for it, and at what step."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from allocscope.model import metrics
-from allocscope.report.cluster import Cluster, GroupKey
+from allocscope.model import metrics, units
+from allocscope.report.cluster import Cluster, Group, GroupKey
+from allocscope.report.foreign import labelled_as_foreign, on_our_nodes
+from allocscope.report.index import Found, Index, Target, target_of
 from allocscope.report.options import Options
-from allocscope.report.prometheus import Floats, Labels, Prometheus
+from allocscope.report.prometheus import Floats, Prometheus, Series
 from allocscope.report.queries import (
-    ALLOC_INFO,
     ALLOCSCOPE,
-    NODE_INFO,
     PERCENT,
     SOURCES,
     TICKS,
+    CpuSource,
     Queries,
     Scrapes,
-    Source,
-    selector,
 )
-from allocscope.report.windows import DAY, HOUR, Grid, Window
+from allocscope.report.spelling import NOMAD, Scope, label
+from allocscope.report.windows import DAY, HOUR, Grid, ReportWindow
 
-# The labels that a scrape gives to all of a node's series.
-Target = frozenset[tuple[str, str]]
-_OWN_LABELS = {"__name__", *metrics.OWNER_LABELS, *metrics.NODE_INFO.labels}
 TIMED_ALLOCATIONS = 16
 # Assumed where no series has two readings. It leaves every window's step as it is.
 USUAL_SCRAPES = Scrapes(15, 15)
 
 
-def label(labels: Labels, name: str) -> str:
-    """Prometheus puts exported_ before a label whose name the target has too, as it always has `job`."""
-    return labels.get(f"exported_{name}") or labels.get(name, "")
-
-
-def target_of(labels: Labels) -> Target:
-    return frozenset(pair for pair in labels.items() if pair[0] not in _OWN_LABELS)
-
-
-@dataclass
-class Found:
-    """An allocation as Prometheus's index knows it."""
-
-    # Its job's id, or its name where `by_name`.
-    key: GroupKey | None = None
-    by_name: bool = False
-    host: str = ""
-    instance: str = ""
-    sources: list[Source] = field(default_factory=list)
-
-
 @dataclass
 class Plan:
     grid: Grid
-    groups: dict[GroupKey, list[str]]
-    sources: dict[str, list[Source]]
-    queries: dict[Source, Queries]
-    core_mhz: dict[Target, Floats] = field(default_factory=dict)
-    node_ids: dict[Target, str] = field(default_factory=dict)
-    # Allocations whose job's name fits several jobs.
-    ambiguous: int = 0
+    found: dict[str, Found]
+    node_ids: dict[Target, str]
+    groups: dict[GroupKey, list[str]] = field(default_factory=lambda: defaultdict(list))
+    group_of: dict[str, Group] = field(default_factory=dict)
+    queries: dict[CpuSource, Queries] = field(default_factory=dict)
+    # By scrape target; on a host whose clients differ, by allocation.
+    core_mhz: dict[Target | str, Floats] = field(default_factory=dict)
+    # Groups whose series may include another cluster's.
+    contested: set[GroupKey] = field(default_factory=set)
+    # How many allocations were left out, by the reason.
+    left_out: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"Left out {units.count(number, 'allocation')}, {why}." for why, number in self.left_out.items()
+        ]
 
-def find_allocations(
-    prometheus: Prometheus, labels: Mapping[str, str], window: Window, options: Options
-) -> dict[str, Found]:
-    grid = window.grid(options.end)
-    found: dict[str, Found] = defaultdict(Found)
-    keys: dict[GroupKey, GroupKey] = {}
+    def having(self, source: CpuSource, ids: Sequence[str]) -> list[str]:
+        return [alloc_id for alloc_id in ids if source in self.found[alloc_id].sources]
 
-    def read(metric: str, source: Source, **own: str) -> None:
-        for series in prometheus.label_sets(selector(metric, {**labels, **own}), grid):
-            entry = found[series.get("alloc_id", "")]
-            if source not in entry.sources:
-                entry.sources.append(source)
-            entry.instance = entry.instance or series.get("instance", "")
-            if source is not ALLOCSCOPE:
-                entry.host = label(series, "host")
-            job = series.get("nomad_job") if source is ALLOCSCOPE else series.get("parent_id")
-            name = "" if source is ALLOCSCOPE else label(series, "job")
-            if entry.key is None and (job or name):
-                key = GroupKey(
-                    label(series, "namespace") or "default", job or name, label(series, "task_group")
-                )
-                entry.key, entry.by_name = keys.setdefault(key, key), not job
-
-    if options.source != "nomad":
-        read(ALLOC_INFO, ALLOCSCOPE)
-        read(ALLOCSCOPE.use, ALLOCSCOPE, role="task")
-    if options.source != "allocscope":
-        read(TICKS.use, TICKS)
-        read(PERCENT.use, PERCENT)
-    found.pop("", None)
-    return found
+    def ask(
+        self, prometheus: Prometheus, template: str, ids: Sequence[str], grid: Grid | None = None
+    ) -> Iterator[Series]:
+        """About the allocations that have series of the template's kind: Nomad's, or allocscope's."""
+        sources = [each for each in self.queries if (each is ALLOCSCOPE) != (NOMAD in template)]
+        ids = [each for each in ids if any(source in self.found[each].sources for source in sources)]
+        if ids:
+            scopes = [self.queries[source].scope for source in sources]
+            spellings = sorted({spelling for scope in scopes for spelling in scope.spellings})
+            expression = Scope(scopes[0].labels, tuple(spellings)).expression(template)
+            yield from prometheus.over(expression, ids, grid or self.grid)
 
 
 def make_plan(
     prometheus: Prometheus,
     labels: Mapping[str, str],
-    window: Window,
+    window: ReportWindow,
     options: Options,
     cluster: Cluster,
-    found: dict[str, Found],
+    index: Index,
 ) -> Plan:
-    plan = Plan(window.grid(options.end), defaultdict(list), {}, {})
-    for alloc_id, entry in sorted(found.items()):
-        owners = _owners(alloc_id, entry, cluster)
-        if not any(key in cluster.groups for key in owners):
-            continue
-        if len(owners) > 1:
-            plan.ambiguous += 1
-            continue
-        plan.groups[owners[0]].append(alloc_id)
-        plan.sources[alloc_id] = entry.sources
-        if TICKS in entry.sources and PERCENT in entry.sources:
-            node = cluster.node_of(alloc_id, entry.host)
-            entry.sources.remove(TICKS if node and not node.ticks_are_true else PERCENT)
+    plan = Plan(window.grid(options.end), index.allocations, index.node_ids)
+    _assign(plan, cluster)
+    scopes = {source: Scope(labels, tuple(sorted(each))) for source, each in index.spellings.items()}
+    _drop_strangers(prometheus, plan, cluster, scopes, options.ends_now)
 
+    planned = sorted(
+        (each for ids in plan.groups.values() for each in ids), key=lambda each: plan.found[each].instance
+    )
     scrapes = {}
     for source in SOURCES:
-        ids = [alloc_id for alloc_id, sources in plan.sources.items() if source in sources]
+        ids = plan.having(source, planned)
         if ids and options.scrape_interval:
             scrapes[source] = Scrapes(*[round(options.scrape_interval)] * 2)
         elif ids:
-            ids.sort(key=lambda alloc_id: found[alloc_id].instance)
-            queries = Queries(source, labels, plan.grid.step, USUAL_SCRAPES)
-            scrapes[source] = _time_scrapes(prometheus, queries, ids, plan.grid)
+            scrapes[source] = _time_scrapes(prometheus, source, scopes[source], ids, plan.grid)
     plan.grid = window.grid(options.end, max((each.longest for each in scrapes.values()), default=1))
-    plan.queries = {source: Queries(source, labels, plan.grid.step, each) for source, each in scrapes.items()}
+    plan.queries = {
+        source: Queries(source, scopes[source], plan.grid.step, each) for source, each in scrapes.items()
+    }
 
-    if ALLOCSCOPE in plan.queries:
-        for series in prometheus.over(plan.queries[ALLOCSCOPE].core_hertz, (), plan.grid):
+    for metric in (metrics.CORE_HERTZ, metrics.ALLOC_CORE_HERTZ) if ALLOCSCOPE in plan.queries else ():
+        for series in prometheus.over(plan.queries[ALLOCSCOPE].clock(metric), (), plan.grid):
             mhz = np.where(np.isfinite(series.values) & (series.values > 0), series.values / 1e6, np.nan)
-            target = target_of(series.labels)
-            plan.core_mhz[target] = np.fmax(plan.core_mhz.get(target, mhz), mhz)
-        for info in prometheus.label_sets(selector(NODE_INFO, labels), plan.grid):
-            # An address that several nodes have had names none of them.
-            target, node_id = target_of(info), info.get("node_id", "")
-            plan.node_ids[target] = node_id if plan.node_ids.get(target, node_id) == node_id else ""
+            whose = (
+                target_of(series.labels) if metric is metrics.CORE_HERTZ else label(series.labels, "alloc_id")
+            )
+            plan.core_mhz[whose] = np.fmax(plan.core_mhz.get(whose, mhz), mhz)
     return plan
+
+
+def _assign(plan: Plan, cluster: Cluster) -> None:
+    foreign = labelled_as_foreign(plan.found, cluster)
+    for alloc_id, entry in sorted(plan.found.items()):
+        owners = _owners(alloc_id, entry, cluster)
+        if not owners and alloc_id not in foreign:
+            plan.left_out["as Nomad has forgotten them and Prometheus has no alloc_info for them"] += 1
+        elif not any(key in cluster.groups for key in owners):
+            continue
+        elif alloc_id in foreign:
+            plan.left_out['as {}="{}" marks another cluster'.format(*foreign[alloc_id])] += 1
+        elif len(owners) > 1:
+            plan.left_out["as several jobs have their job's name"] += 1
+        else:
+            plan.groups[owners[0]].append(alloc_id)
+            plan.group_of[alloc_id] = cluster.groups[owners[0]]
+            if TICKS in entry.sources and PERCENT in entry.sources:
+                node = cluster.node_of(alloc_id, entry.host)
+                entry.sources.remove(TICKS if node and not node.ticks_are_true else PERCENT)
 
 
 def _owners(alloc_id: str, entry: Found, cluster: Cluster) -> list[GroupKey]:
@@ -153,12 +134,41 @@ def _owners(alloc_id: str, entry: Found, cluster: Cluster) -> list[GroupKey]:
     return [key._replace(job=job) for job in ids]
 
 
-def _time_scrapes(prometheus: Prometheus, queries: Queries, ids: list[str], grid: Grid) -> Scrapes:
+def _drop_strangers(
+    prometheus: Prometheus, plan: Plan, cluster: Cluster, scopes: dict[CpuSource, Scope], ends_now: bool
+) -> None:
+    """Where no label tells clusters apart. A node that has left stops reporting; a foreign one goes on."""
+    ours = on_our_nodes(plan.found, cluster) if cluster.hosts else set()
+    mixed = {
+        key: ids for key, ids in plan.groups.items() if not ours.isdisjoint(ids) and not ours.issuperset(ids)
+    }
+    alive = set()
+    for source, scope in scopes.items():
+        if ids := plan.having(source, [each for ids in mixed.values() for each in ids]):
+            found = prometheus.over(scope.expression(f"${source.use}"), ids, Grid(plan.grid.end, 1, 1))
+            alive |= {label(series.labels, "alloc_id") for series in found}
+    for key, ids in mixed.items():
+        if not (strangers := alive.intersection(ids) - ours):
+            continue
+        group = cluster.groups[key]
+        if ends_now:
+            plan.groups[key] = [each for each in ids if each in ours]
+            why = "on nodes that this Nomad does not have; --prometheus-label can tell clusters apart"
+            plan.left_out[why] += len(ids) - len(plan.groups[key])
+        # At an earlier end time they may have been ours. A deployment's canaries can double the count.
+        elif len(strangers) + len(alive.intersection(ids) & ours) > 2 * max(group.wanted or 0, group.running):
+            plan.contested.add(key)
+
+
+def _time_scrapes(
+    prometheus: Prometheus, source: CpuSource, scope: Scope, ids: list[str], grid: Grid
+) -> Scrapes:
     """From the latest readings of a few allocations, spread over the nodes."""
     few = sorted({ids[round(place)] for place in np.linspace(0, len(ids) - 1, TIMED_ALLOCATIONS)})
+    selectors = [partial(each.select, source.use, scope.labels) for each in scope.spellings]
     for span in sorted({HOUR, min(DAY, grid.span), grid.span}):
         recent = Grid(grid.end, HOUR // 4, span // (HOUR // 4))
-        gaps = [np.diff(times) for times in prometheus.reading_times(queries.use, few, recent)]
+        gaps = [np.diff(times) for each in selectors for times in prometheus.reading_times(each, few, recent)]
         # A single gap may be an outage.
         telling = [each for each in gaps if len(each) > 2] or [each for each in gaps if len(each)]
         if intervals := [max(1, round(float(np.median(each)))) for each in telling]:

@@ -1,35 +1,32 @@
 """The metrics that tell CPU use, and the PromQL that reads them."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from allocscope.model import metrics
+from allocscope.report.prometheus import Expression
+from allocscope.report.spelling import NOMAD, SAME_ALLOCATION, SAME_TASK, Scope
 
-ALLOC_INFO = metrics.PREFIX + metrics.ALLOC_INFO.name
-NODE_INFO = metrics.PREFIX + metrics.NODE_INFO.name
-CORE_HERTZ = metrics.PREFIX + metrics.CORE_HERTZ.name
-_PROBE_UP = metrics.PREFIX + metrics.PROBE_UP.name
-_NOMAD = "nomad_client_allocs_cpu_"
-_SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
 # How far back PromQL looks for a series' value, by default.
 LOOKBACK = 300
+# A peak counts for sizing once it lasts this long. A single scrape of Nomad's covers one second.
+BURST_SECONDS = 300
 
 
-class Source(NamedTuple):
+def ours(metric: metrics.Metric) -> str:
+    return metrics.PREFIX + metric.name
+
+
+class CpuSource(NamedTuple):
     name: str
     use: str
     reserved: str
     reserved_per_mhz: float = 1
 
 
-ALLOCSCOPE = Source(
-    "allocscope", metrics.PREFIX + metrics.CPU_SECONDS.name, metrics.PREFIX + metrics.CPU_RESERVED.name, 1e6
-)
-TICKS = Source("nomad ticks", _NOMAD + "total_ticks", _NOMAD + "allocated")
-PERCENT = Source("nomad percent", _NOMAD + "total_percent", _NOMAD + "allocated")
+ALLOCSCOPE = CpuSource("allocscope", ours(metrics.CPU_SECONDS), ours(metrics.CPU_RESERVED), 1e6)
+TICKS = CpuSource("nomad ticks", NOMAD + "cpu_total_ticks", NOMAD + "cpu_allocated")
+PERCENT = CpuSource("nomad percent", NOMAD + "cpu_total_percent", NOMAD + "cpu_allocated")
 # In order of preference. allocscope counts every cycle, where Nomad samples the second before a scrape.
 SOURCES = (ALLOCSCOPE, TICKS, PERCENT)
 
@@ -41,78 +38,97 @@ class Scrapes(NamedTuple):
     longest: int
 
 
-def literal(text: str) -> str:
-    """JSON's escapes are among PromQL's."""
-    return json.dumps(text, ensure_ascii=False)
-
-
-def selector(metric: str, labels: Mapping[str, str], ids: Sequence[str] = ()) -> str:
-    matchers = [f"{name}={literal(value)}" for name, value in labels.items()]
-    if ids:
-        # Prometheus looks plain alternatives up in its index. re.escape's `\-` would make it scan instead.
-        pattern = "|".join(_SPECIAL.sub(lambda found: "\\" + found[0], alloc_id) for alloc_id in ids)
-        matchers.append(f"alloc_id=~{literal(pattern)}")
-    return f"{metric}{{{','.join(matchers)}}}"
-
-
 @dataclass(frozen=True)
 class Queries:
     """Each query gives a value per task of the allocations, for the step that ends when it is evaluated."""
 
-    source: Source
-    labels: Mapping[str, str]
+    source: CpuSource
+    scope: Scope
     step: int
     scrapes: Scrapes
 
-    def use(self, ids: Sequence[str]) -> str:
-        own = {"role": "task"} if self.source is ALLOCSCOPE else {}
-        return selector(self.source.use, {**self.labels, **own}, ids)
+    @property
+    def mean(self) -> Expression:
+        return self.scope.expression(self._mean(self.step))
 
-    def mean(self, ids: Sequence[str]) -> str:
+    @property
+    def peak(self) -> Expression:
         if self.source is ALLOCSCOPE:
-            # One scrape more than the step, or the increase between two steps would count in neither.
-            return f"rate({self.use(ids)}[{self.step + self.scrapes.longest}s])"
-        return f"avg_over_time({self.use(ids)}[{self.step}s])"
+            return self._within_step("max", self._latest_rate, self.scrapes.shortest)
+        return self.highest(self.source.use)
 
-    def peak(self, ids: Sequence[str]) -> str:
-        if self.source is ALLOCSCOPE:
-            return self._scrape_by_scrape("max", self._latest_rate(ids))
-        return f"max_over_time({self.use(ids)}[{self.step}s])"
+    @property
+    def burst(self) -> Expression:
+        """The highest mean over BURST_SECONDS."""
+        length = min(max(BURST_SECONDS, self.scrapes.longest), self.step)
+        return self._within_step("max", f"{self._mean(length)} < Inf", length)
 
-    def careful_mean(self, ids: Sequence[str]) -> str:
+    @property
+    def careful_mean(self) -> Expression:
         """Right also where `mean` is not: beside a NaN, and in a step that a task lived only part of."""
-        return self._scrape_by_scrape("avg", self._sound_readings(ids))
+        return self._within_step("avg", self._sound_readings, self.scrapes.shortest)
 
-    def careful_peak(self, ids: Sequence[str]) -> str:
-        return self._scrape_by_scrape("max", self._sound_readings(ids))
+    @property
+    def careful_peak(self) -> Expression:
+        return self._within_step("max", self._sound_readings, self.scrapes.shortest)
 
-    def reserved(self, ids: Sequence[str]) -> str:
-        return f"max_over_time({self._reserved(ids)}[{self.step}s])"
+    @property
+    def reserved(self) -> Expression:
+        return self.highest(self.source.reserved)
 
-    def idle(self, ids: Sequence[str]) -> str:
-        """allocscope serves no counter for a task that has used nothing since allocscope started."""
-        measuring = selector(_PROBE_UP, {**self.labels, "probe": "usage"})
-        return (
-            f"0 * ({self._reserved(ids)} > 0) and ignoring (alloc_id, task, probe, hook) ({measuring} == 1)"
-            f" unless on (alloc_id) {self.use(ids)}"
+    @property
+    def readings(self) -> Expression:
+        """How many scrapes saw the task. A counter outlasts its task by minutes; its memory does not."""
+        metric = ours(metrics.MEMORY_RSS) if self.source is ALLOCSCOPE else self.source.use
+        return self.scope.expression(f"count_over_time(${metric}[{self.step}s])")
+
+    @property
+    def idle(self) -> Expression:
+        """allocscope serves no counter for a task that has used nothing since allocscope started.
+
+        Nor does it for a task that it cannot measure. 0.1.0 did not say which it measured, but it gave those
+        their memory. The helpers' counters show that counters are being stored at all.
+        """
+        use, measured = self.source.use, ours(metrics.TASK_MEASURED)
+        seen = f"${measured} == 1 or ${ours(metrics.MEMORY_RSS)} > 0 or ${ours(metrics.PROCESS_INFO)}"
+        return self.scope.expression(
+            f"0 * (${self.source.reserved} > 0) unless on ({SAME_TASK}) (${use} or ${measured} == 0)"
+            f" and on ({SAME_TASK}) ({seen}) and on ({SAME_ALLOCATION}) $any:{use}"
         )
 
-    def core_hertz(self, _: Sequence[str]) -> str:
-        return f"max_over_time({selector(CORE_HERTZ, self.labels)}[{self.step + self.scrapes.longest}s])"
+    @property
+    def unmeasured(self) -> Expression:
+        return self.scope.expression(f"max_over_time(${ours(metrics.TASK_MEASURED)}[{self.step}s]) == 0")
 
-    def _reserved(self, ids: Sequence[str]) -> str:
-        return selector(self.source.reserved, self.labels, ids)
+    def clock(self, metric: metrics.Metric) -> Expression:
+        return self.scope.expression(f"max_over_time(${ours(metric)}[{self.step + self.scrapes.longest}s])")
 
-    def _latest_rate(self, ids: Sequence[str]) -> str:
-        return f"irate({self.use(ids)}[{max(LOOKBACK, 3 * self.scrapes.longest)}s])"
+    def highest(self, metric: str) -> Expression:
+        return self.scope.expression(f"max_over_time(${metric}[{self.step}s])")
 
-    def _sound_readings(self, ids: Sequence[str]) -> str:
+    def _mean(self, seconds: int) -> str:
+        if self.source is ALLOCSCOPE:
+            # One scrape more than the step, or the increase between two steps would count in neither.
+            return f"rate(${self.source.use}[{seconds + self.scrapes.longest}s])"
+        return f"avg_over_time(${self.source.use}[{seconds}s])"
+
+    @property
+    def _latest_rate(self) -> str:
+        return f"irate(${self.source.use}[{max(LOOKBACK, 3 * self.scrapes.longest)}s])"
+
+    @property
+    def _sound_readings(self) -> str:
+        use, reserved = f"${self.source.use}", f"${self.source.reserved}"
         if self.source is not ALLOCSCOPE:
-            return f"{self.use(ids)} >= 0 < Inf"
+            return f"{use} >= 0 < Inf"
         # A counter is served, standing still, for five minutes after its task ends. The reservation is not.
-        ended = f"max_over_time({self._reserved(ids)}[15m]) > 0 unless {self._reserved(ids)} > 0"
-        return f"{self._latest_rate(ids)} >= 0 < Inf and {self.use(ids)} unless on (alloc_id, task) ({ended})"
+        # A task that was too brief for any scrape to see its reservation shows only as such a counter.
+        ended = f"(max_over_time({reserved}[15m]) > 0 or on ({SAME_TASK}) {self._latest_rate} == 0)"
+        return (
+            f"{self._latest_rate} >= 0 < Inf and {use}"
+            f" unless on ({SAME_TASK}) ({ended} unless on ({SAME_TASK}) {reserved} > 0)"
+        )
 
-    def _scrape_by_scrape(self, function: str, readings: str) -> str:
+    def _within_step(self, function: str, readings: str, every: int) -> Expression:
         # A millisecond short: Prometheus 2 would count a point on the border in both steps.
-        return f"{function}_over_time(({readings})[{self.step * 1000 - 1}ms:{self.scrapes.shortest}s])"
+        return self.scope.expression(f"{function}_over_time(({readings})[{self.step * 1000 - 1}ms:{every}s])")

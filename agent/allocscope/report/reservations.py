@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allocscope.report.cluster import Allocation, Group
+from allocscope.report.cluster import Group, Placement
 from allocscope.report.prometheus import Floats, Prometheus
 from allocscope.report.queries import Queries
 from allocscope.report.tracks import Tracks, tracks_of
@@ -57,12 +57,12 @@ def _probes(use: Tracks) -> Iterator[tuple[int, list[str]]]:
         ids, running = ids[~met], running[~met]
 
 
-def held(group: Group, known: Allocation | None, recorded: dict[str, Floats], seen: set[str]) -> Floats:
+def held(group: Group, known: Placement | None, recorded: dict[str, Floats], seen: set[str]) -> Floats:
     """From the metrics; failing that from the allocation; failing that today's. NaN if none tells."""
-    by_task = {task: np.array(mhz) for task, mhz in known.tasks.items()} if known else {}
+    by_task = {task: np.array(mhz) for task, mhz in known.cpu.items()} if known else {}
     by_task |= recorded
     for task in (seen if by_task else group.tasks.keys()) - by_task.keys():
-        today = group.tasks.get(task, 0)
+        today = group.tasks[task].cpu if task in group.tasks else 0
         by_task[task] = np.array(np.nan if today is None else today)
     return group.held(by_task) if by_task else np.array(np.nan)
 

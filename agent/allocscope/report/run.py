@@ -6,12 +6,12 @@ import importlib
 import os
 
 from allocscope.errors import UserError
-from allocscope.report import advice, environment, files, options
+from allocscope.report import environment, files, options, wording
 from allocscope.report.model import Report, Sheet
 from allocscope.report.parallel import parallel_map
 from allocscope.report.progress import TerminalProgress
 from allocscope.report.summary import print_summary, warn
-from allocscope.report.survey import Survey
+from allocscope.report.survey import NO_JOBS, Survey
 
 
 def run(args: argparse.Namespace) -> int:
@@ -33,10 +33,14 @@ def run(args: argparse.Namespace) -> int:
 
     with TerminalProgress() as progress:
         sheets = parallel_map(survey, names, len(names))
-    report = Report(chosen.end, chosen.windows, advice.rule(chosen.headroom), sheets)
+    rule = wording.rule(chosen.headroom, chosen.min_history)
+    report = Report(chosen.end, chosen.windows, rule, sheets, chosen.prices, chosen.meta)
 
     problems = [f"{sheet.name}: {error}" for sheet in sheets for error in sheet.errors]
-    measured = any(sheet.status != "error" for sheet in sheets)
+    problems += _unmatched(sheets)
+    measured = any(sheet.has_figures for sheet in sheets)
+    if not any(sheet.rows or sheet.errors for sheet in sheets):
+        raise UserError("; ".join(problems) or NO_JOBS.removesuffix("."))
     written = []
     for path in paths:
         try:
@@ -52,3 +56,13 @@ def run(args: argparse.Namespace) -> int:
     for problem in problems:
         warn(problem)
     return 2 if not (measured and written) else 1 if problems else 0
+
+
+def _unmatched(sheets: list[Sheet]) -> list[str]:
+    """The values of --job and --namespace that select nothing in any environment, as a typing error does."""
+    read = [sheet.unmatched for sheet in sheets if sheet.unmatched is not None]
+    return [
+        f"{asked} matches no job that is not stopped" + (f"; did you mean {close}?" if close else "")
+        for asked, close in (read[0].items() if read else ())
+        if all(asked in each for each in read)
+    ]

@@ -1,4 +1,4 @@
-"""Turns the series of a batch of allocations into samples: one allocation's tasks summed at one step."""
+"""Turns the CPU series of a batch of allocations into readings of each task, and samples of their sums."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from allocscope.report.cluster import Cluster, Group
+from allocscope.report.demand import BLIND_STEPS, Doubt, Readings
 from allocscope.report.plan import Plan
 from allocscope.report.prometheus import Floats, Prometheus
-from allocscope.report.queries import Source
+from allocscope.report.queries import ALLOCSCOPE, SOURCES, CpuSource
 from allocscope.report.reservations import held, read_reservations
-from allocscope.report.tracks import Mask, Tracks, summed
+from allocscope.report.tracks import Mask, Tracks, summed, tracks_of
 from allocscope.report.use import Use, UseReader
 
 
@@ -23,7 +24,15 @@ class Samples(NamedTuple):
     # One value for all steps, or one for each. NaN where it is not known.
     reserved: Floats
     guessed: int
-    sources: list[Source]
+    sources: list[str]
+
+
+class Measured(NamedTuple):
+    alloc_id: str
+    group: Group
+    # None if none of its tasks has a figure.
+    samples: Samples | None
+    tasks: dict[str, Readings]
 
 
 @dataclass
@@ -33,60 +42,126 @@ class Sampler:
     prometheus: Prometheus
     cluster: Cluster
     guessed_clock: float
-    _shorter: dict[Source, Use] = field(default_factory=dict)
+    _shorter: dict[CpuSource, Use] = field(default_factory=dict)
     _recorded: Tracks = field(default_factory=dict)
 
-    def read(self, plan: Plan, groups: Mapping[str, Group]) -> Iterator[tuple[Group, Samples]]:
-        """`groups` has the group of each allocation to read."""
-        uses: dict[Source, Use] = {}
+    def read(self, plan: Plan, ids: list[str], *, bursts: bool) -> Iterator[Measured]:
+        uses: dict[CpuSource, Use] = {}
         recorded: Tracks = {}
         for source, queries in plan.queries.items():
-            ids = [alloc_id for alloc_id in groups if source in plan.sources[alloc_id]]
             reader = UseReader(self.prometheus, self.cluster, plan, source, self.guessed_clock)
-            uses[source] = use = reader.read(ids, self._shorter.get(source))
-            unknown = {alloc_id: tasks for alloc_id, tasks in use.means.items() if alloc_id not in recorded}
+            use = uses[source] = reader.read(plan.having(source, ids), self._shorter.get(source), bursts)
+            unknown = {
+                alloc_id: use.idle.get(alloc_id, {}) | use.means.get(alloc_id, {})
+                for alloc_id in ids
+                if alloc_id not in recorded and (alloc_id in use.means or alloc_id in use.idle)
+            }
             recorded |= read_reservations(self.prometheus, queries, plan.grid, unknown, self._recorded)
         self._recorded = recorded
-        self._shorter = {source: use._replace(means={}) for source, use in uses.items()}
+        self._shorter = {source: Use(use.grid, peaks=use.peaks) for source, use in uses.items()}
+        unseen = self._unseen(plan, ids, uses)
 
-        for alloc_id, group in groups.items():
-            mean, peak = np.full((2, plan.grid.size), np.nan)
-            guessed, sources, tasks = 0, [], set[str]()
-            # Each step takes the first source that has it, so nothing counts twice.
-            for source, use in uses.items():
-                if not (by_task := use.means.get(alloc_id)):
-                    continue
-                total = _together(group, by_task)
-                take: Mask = np.isfinite(total) & np.isnan(mean)
-                if take.any():
-                    peaks = use.peaks.get(alloc_id, {})
-                    top = _together(
-                        group,
-                        {task: _at_least(peaks.get(task, each), each) for task, each in by_task.items()},
-                    )
-                    np.copyto(mean, total, where=take)
-                    np.copyto(peak, top, where=take)
-                    if alloc_id in use.guessed:
-                        guessed += int(np.count_nonzero(use.guessed[alloc_id] & take))
-                    sources.append(source)
-                    tasks.update(by_task)
-            if sources:
-                reserved = held(
-                    group, self.cluster.allocations.get(alloc_id), recorded.get(alloc_id, {}), tasks
+        for alloc_id in ids:
+            group = plan.group_of[alloc_id]
+            tasks, highest = _by_task(alloc_id, group, uses)
+            samples = None
+            if tasks:
+                guesses = [
+                    each.doubts[Doubt.GUESSED] for each in tasks.values() if Doubt.GUESSED in each.doubts
+                ]
+                names = {name for each in tasks.values() for name in each.sources}
+                samples = Samples(
+                    _together(group, {task: each.levels for task, each in tasks.items()}),
+                    _together(group, highest),
+                    held(
+                        group, self.cluster.allocations.get(alloc_id), recorded.get(alloc_id, {}), set(tasks)
+                    ),
+                    int(np.count_nonzero(np.any(guesses, axis=0))) if guesses else 0,
+                    [source.name for source in SOURCES if source.name in names],
                 )
-                yield group, Samples(mean, peak, reserved, guessed, sources)
+            for task, running in unseen.get(alloc_id, {}).items():
+                nothing = np.full(plan.grid.size, np.nan)
+                readings = tasks.get(task) or Readings(nothing, nothing, {}, [])
+                if np.count_nonzero(blind := (running > 0) & np.isnan(readings.levels)) >= BLIND_STEPS:
+                    readings.doubts[Doubt.UNMEASURED] = blind
+                    tasks[task] = readings
+            yield Measured(alloc_id, group, samples, tasks)
+
+    def _unseen(self, plan: Plan, ids: list[str], uses: Mapping[CpuSource, Use]) -> Tracks:
+        """Above 0 where a task ran that a source has no figure for."""
+
+        def lacks_a_task(alloc_id: str) -> bool:
+            seen = {
+                task
+                for use in uses.values()
+                for each in (use.means, use.idle)
+                for task in each.get(alloc_id, ())
+            }
+            return any(
+                name not in seen and not task.ends for name, task in plan.group_of[alloc_id].tasks.items()
+            )
+
+        lacking = list(filter(lacks_a_task, ids))
+        unseen: Tracks = {}
+        for source, queries in plan.queries.items():
+            if some := plan.having(source, [each for each in lacking if each not in unseen]):
+                unseen |= tracks_of(
+                    self.prometheus.over(queries.reserved, some, plan.grid), lambda each: each.values
+                )
+        for alloc_id, by_task in uses[ALLOCSCOPE].unmeasured.items() if ALLOCSCOPE in uses else ():
+            unseen[alloc_id] = {task: each + 1 for task, each in by_task.items()} | unseen.get(alloc_id, {})
+        return unseen
+
+
+def _by_task(
+    alloc_id: str, group: Group, uses: Mapping[CpuSource, Use]
+) -> tuple[dict[str, Readings], dict[str, Floats]]:
+    """Each step of each task takes the first source that has it. Also returns the tasks' highest scrapes."""
+    layers = [(source, use, use.means) for source, use in uses.items()]
+    if counters := uses.get(ALLOCSCOPE):
+        layers.append((ALLOCSCOPE, counters, counters.idle))
+    tasks: dict[str, Readings] = {}
+    highest: dict[str, Floats] = {}
+    for source, use, means in layers:
+        for task, mean in means.get(alloc_id, {}).items():
+            earlier = tasks.get(task)
+            take: Mask = np.isfinite(mean) & np.isnan(earlier.levels) if earlier else np.isfinite(mean)
+            if not take.any():
+                continue
+            mean = np.where(take, mean, np.nan)
+            peak, burst = (
+                _at_least(each.get(alloc_id, {}).get(task), mean) for each in (use.peaks, use.bursts)
+            )
+            doubts = {}
+            if alloc_id in use.guessed and (guessed := use.guessed[alloc_id] & take).any():
+                doubts[Doubt.GUESSED] = guessed
+            if means is use.idle:
+                if not earlier:
+                    doubts[Doubt.IDLE] = take
+            elif source is not ALLOCSCOPE:
+                if task in group.tasks and group.tasks[task].driver == "raw_exec":
+                    doubts[Doubt.SAMPLED] = take
+                if not earlier and counters and alloc_id in counters.asked:
+                    doubts[Doubt.FALLBACK] = take
+            if earlier:
+                mean, burst = np.fmax(earlier.levels, mean), np.fmax(earlier.peaks, burst)
+                peak = np.fmax(highest[task], peak)
+                doubts |= {doubt: steps | doubts.get(doubt, False) for doubt, steps in earlier.doubts.items()}
+            tasks[task] = Readings(mean, burst, doubts, [*(earlier.sources if earlier else ()), source.name])
+            highest[task] = peak
+    return tasks, highest
 
 
 def _together(group: Group, by_task: dict[str, Floats]) -> Floats:
     """The sum, except that a prestart or poststop task is not added to tasks that it never ran beside."""
     total = summed(by_task.values())
-    if not group.phases or len(by_task) == 1:
+    if len(by_task) == 1 or not group.is_staged:
         return total
     return np.where(
         np.isnan(total), total, group.held({task: np.fmax(each, 0) for task, each in by_task.items()})
     )
 
 
-def _at_least(peak: Floats, mean: Floats) -> Floats:
+def _at_least(peak: Floats | None, mean: Floats) -> Floats:
     """A task has a peak exactly where it has a mean."""
-    return np.where(peak > mean, peak, mean)
+    return mean if peak is None else np.where(peak > mean, peak, mean)

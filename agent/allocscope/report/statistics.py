@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from allocscope.report.model import Chart, Figures, Levels
+from allocscope.report.model import Chart, Figures, Gap, Levels
 from allocscope.report.prometheus import Floats
-from allocscope.report.queries import SOURCES, Source
+from allocscope.report.queries import SOURCES
 from allocscope.report.samples import Samples
+from allocscope.report.windows import Grid
 
-CHART_POINTS = 120
 # A store that is fed by remote write may still lack the readings of this long.
 LATE_SECONDS = 90
 
@@ -18,20 +18,28 @@ LATE_SECONDS = 90
 class Pool:
     """The samples of one group."""
 
-    def __init__(self, steps: int, step: int) -> None:
-        self._recent = math.ceil(LATE_SECONDS / step)
+    def __init__(self, grid: Grid) -> None:
+        steps = grid.size
+        self._grid = grid
+        self._recent = math.ceil(LATE_SECONDS / grid.step)
+        # Set where a task or an allocation ran that the samples lack.
+        self.partial = False
         self._means: list[Floats] = []
         self._reserved: list[Floats] = []
-        self._sources: set[Source] = set()
+        self._sources: set[str] = set()
         self._guessed = 0
         self._peak_share = 0.0
         self._count = np.zeros(steps)
+        self._at_end = np.zeros(min(steps, self._recent))
         self._use_sum = np.zeros(steps)
         self._reserved_sum = np.zeros(steps)
         self._peak = np.full(steps, np.nan)
 
-    def add(self, samples: Samples) -> None:
+    def add(self, samples: Samples, *, ended: bool = False) -> bool:
+        """Returns whether the allocation ran at the end. `ended` is set where Nomad knows that it did not."""
         there = ~np.isnan(samples.mean)
+        if not ended:
+            self._at_end += there[-self._recent :]
         reserved = np.where(there, samples.reserved, 0)
         self._means.append(samples.mean[there])
         self._reserved.append(reserved[there])
@@ -43,8 +51,15 @@ class Pool:
         self._use_sum += np.fmax(samples.mean, 0)
         self._reserved_sum += reserved
         np.fmax(self._peak, samples.peak, out=self._peak)
+        return not ended and bool(there[-self._recent :].any())
 
-    def figures(self) -> Figures:
+    @property
+    def most_at_once(self) -> int:
+        return int(self._count.max())
+
+    def figures(self) -> Figures | Gap:
+        if not self._means:
+            return "no data"
         use, reserved = np.concatenate(self._means), np.concatenate(self._reserved)
         mean = float(use.mean())
         p50, p95 = percentiles(use, (0.5, 0.95))
@@ -67,18 +82,16 @@ class Pool:
             coverage=int(np.count_nonzero(self._count)) / len(self._count),
             samples=len(use),
             allocations=len(self._means),
-            allocations_at_end=int(self._count[-self._recent :].max()),
+            allocations_at_end=int(self._at_end.max()),
+            partial=self.partial,
             reserved=float(known.mean()) if len(known) else None,
             latest_reserved=None if math.isnan(latest) else latest,
-            sources=[source.name for source in SOURCES if source in self._sources],
+            sources=[source.name for source in SOURCES if source.name in self._sources],
             chart=self._chart(),
         )
 
     def _chart(self) -> Chart:
-        steps = len(self._count)
-        # The last point ends with the window, so only the first may be short of steps.
-        width = math.ceil(steps / CHART_POINTS)
-        starts = np.maximum(np.arange(steps - width, -width, -width)[::-1], 0)
+        starts = self._grid.point_starts()
         count = np.add.reduceat(self._count, starts)
         count[count == 0] = np.nan
         lines = (
@@ -86,7 +99,7 @@ class Pool:
             np.fmax.reduceat(self._peak, starts),
             np.add.reduceat(self._reserved_sum, starts) / count,
         )
-        return Chart(width, np.array(lines))
+        return Chart(self._grid.steps_per_point, np.array(lines))
 
 
 def percentiles(values: Floats, fractions: Sequence[float]) -> list[float]:

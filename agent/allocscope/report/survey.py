@@ -1,28 +1,33 @@
 """Measures one environment. Windows fail alone."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
 from allocscope.errors import UserError
-from allocscope.report.advice import advise
+from allocscope.model import units
+from allocscope.report import wording
+from allocscope.report.advice import no_advice
+from allocscope.report.batch import BATCH_ALLOCATIONS, Batch
 from allocscope.report.cluster import Cluster, Group, GroupKey
 from allocscope.report.environment import Environment
-from allocscope.report.model import Figures, Gap, Row, Sheet
+from allocscope.report.index import Index, read_index
+from allocscope.report.memory import MEMORY_SOURCES
+from allocscope.report.model import Figures, Gap, Row, Sheet, TaskAdvice
 from allocscope.report.nomad_reader import read_cluster
 from allocscope.report.options import Options
 from allocscope.report.parallel import parallel_map, taking_turns
-from allocscope.report.plan import Found, Plan, find_allocations, make_plan
+from allocscope.report.plan import Plan, make_plan
 from allocscope.report.prometheus import Prometheus
-from allocscope.report.samples import Sampler
-from allocscope.report.statistics import Pool
+from allocscope.report.queries import ALLOCSCOPE
+from allocscope.report.spelling import literal
+from allocscope.report.totals import oversubscription_note
 from allocscope.report.transport import Transport
-from allocscope.report.windows import Window, duration_text
+from allocscope.report.windows import ReportWindow, duration_text
 
-# A reply about this many takes up to about 20 MB for each task that they have.
-BATCH_ALLOCATIONS = 1000
+NO_JOBS = "Nomad lists no job that is not stopped, passes the filters and is open to the token."
 
 
 class Progress(Protocol):
@@ -39,10 +44,13 @@ class Survey:
         self.progress = progress
         self.prometheus = Prometheus(Transport(environment.prometheus, options.timeout), options.pause)
         self.cluster = Cluster()
-        self.found: dict[Window, dict[str, Found]] = {}
-        self.plans: dict[Window, Plan] = {}
-        self.figures: dict[Window, dict[GroupKey, Figures]] = {window: {} for window in options.windows}
-        self.failed: dict[Window, str] = {}
+        self.found: dict[ReportWindow, Index] = {}
+        self.plans: dict[ReportWindow, Plan] = {}
+        self.figures: dict[ReportWindow, dict[GroupKey, Figures | Gap]] = {
+            window: {} for window in options.windows
+        }
+        self.advice: dict[GroupKey, list[TaskAdvice]] = {}
+        self.failed: dict[ReportWindow, str] = {}
 
     def run(self) -> Sheet:
         # The longest window goes first, so that the others fill the time it takes.
@@ -50,17 +58,22 @@ class Survey:
         finding = [partial(self._within, window, self._find) for window in windows]
         self._stage("listing jobs and series", [self._read_nomad, *finding])
         self._stage("timing the scrapes", [partial(self._within, window, self._plan) for window in windows])
-        batches = _batches(list(self.plans.values()), self.options.concurrency)
-        self.progress.stage(self.name, "reading CPU use", len(batches) * len(windows))
+        batches = _batches(list(self.cluster.groups), list(self.plans.values()), self.options.concurrency)
+        self.progress.stage(self.name, "reading use", len(batches) * len(windows))
         parallel_map(self._measure, batches, self.options.concurrency)
-        return Sheet(
+        sheet = Sheet(
             self.name,
             rows=[self._row(group) for _, group in sorted(self.cluster.groups.items())],
             steps={w: self.plans[w].grid.step for w in self.options.windows if w not in self.failed},
             errors=self._errors(),
-            notes=self._notes(),
+            unmatched=self.cluster.unmatched,
             queries=self.prometheus.queries,
+            core_mhz=self.cluster.mean_clock() or self.options.fallback_clock,
         )
+        sheet.notes = self._notes(sheet)
+        if sheet.rows and not sheet.has_figures and not self.failed:
+            sheet.errors.append(self._why_nothing())
+        return sheet
 
     def _stage(self, doing: str, tasks: list[Callable[[], None]]) -> None:
         def run(task: Callable[[], None]) -> None:
@@ -70,7 +83,7 @@ class Survey:
         self.progress.stage(self.name, doing, len(tasks))
         parallel_map(run, tasks, self.options.concurrency)
 
-    def _within(self, window: Window, work: Callable[[Window], None]) -> None:
+    def _within(self, window: ReportWindow, work: Callable[[ReportWindow], None]) -> None:
         if window not in self.failed:
             try:
                 work(window)
@@ -80,10 +93,10 @@ class Survey:
     def _read_nomad(self) -> None:
         self.cluster = read_cluster(self.environment.nomad, self.options)
 
-    def _find(self, window: Window) -> None:
-        self.found[window] = find_allocations(self.prometheus, self.environment.labels, window, self.options)
+    def _find(self, window: ReportWindow) -> None:
+        self.found[window] = read_index(self.prometheus, self.environment.labels, window, self.options)
 
-    def _plan(self, window: Window) -> None:
+    def _plan(self, window: ReportWindow) -> None:
         self.plans[window] = make_plan(
             self.prometheus,
             self.environment.labels,
@@ -95,28 +108,21 @@ class Survey:
 
     def _measure(self, keys: list[GroupKey]) -> None:
         clock = (self.options.average_clock and self.cluster.mean_clock()) or self.options.fallback_clock
-        new_sampler = partial(Sampler, self.prometheus, self.cluster, clock)
-        sampler = new_sampler()
+        batch = Batch(self.prometheus, self.cluster, self.options, keys, clock)
 
-        def measure(window: Window) -> None:
-            plan = self.plans[window]
-            members = [(each, self.cluster.groups[key]) for key in keys for each in plan.groups.get(key, ())]
-            pools: dict[GroupKey, Pool] = defaultdict(lambda: Pool(plan.grid.size, plan.grid.step))
-            # A group that is larger than a batch is read in parts, which keep nothing for the next window.
-            whole = len(members) <= BATCH_ALLOCATIONS
-            for start in range(0, len(members), BATCH_ALLOCATIONS):
-                part = dict(members[start : start + BATCH_ALLOCATIONS])
-                for group, samples in (sampler if whole else new_sampler()).read(plan, part):
-                    pools[group.key].add(samples)
-            self.figures[window].update({key: pool.figures() for key, pool in pools.items()})
+        def measure(window: ReportWindow) -> None:
+            batch.measure(window, self.plans[window])
+            self.figures[window].update(batch.figures[window])
 
         for window in self.options.windows:
             with taking_turns():
                 self._within(window, measure)
             self.progress.advance(self.name)
+        with taking_turns():
+            self.advice.update(batch.advice())
 
     def _row(self, group: Group) -> Row:
-        windows: dict[Window, Figures | Gap] = {
+        windows: dict[ReportWindow, Figures | Gap] = {
             window: "error" if window in self.failed else self.figures[window].get(group.key, "no data")
             for window in self.options.windows
         }
@@ -127,7 +133,10 @@ class Survey:
         # A longer window's last step still holds allocations that ended hours ago.
         latest = next((each for each in windows.values() if each != "error"), None)
         seen = latest.allocations_at_end if isinstance(latest, Figures) else 0
-        return Row(group, allocated, seen or group.running, windows, advise(windows, self.options.headroom))
+        tasks = self.advice[group.key]
+        if self.failed:
+            tasks = [no_advice(task, "error", wording.FAILED) for task in group.tasks.values()]
+        return Row(group, allocated, max(seen, len(group.settled)) or group.running, windows, tasks)
 
     def _errors(self) -> list[str]:
         titles: dict[str, list[str]] = {}
@@ -139,24 +148,37 @@ class Survey:
             errors.append(nomad[0] + (f" (and {len(nomad) - 1} more from Nomad)" if nomad[1:] else ""))
         return errors
 
-    def _notes(self) -> list[str]:
-        notes = list(self.cluster.notes)
-        measured = [figures for by_group in self.figures.values() for figures in by_group.values()]
-        if not self.cluster.groups:
-            notes.append(
-                "Nomad lists no job that is not stopped, passes the filters and is open to the token."
-            )
-        elif not measured and not self.failed:
-            notes.append(
-                "Prometheus has no CPU metrics for these jobs. It must scrape allocscope, or Nomad clients"
-                " with prometheus_metrics and publish_allocation_metrics on."
-            )
-        if any(figures.miss_rate for figures in measured):
+    def _why_nothing(self) -> str:
+        if labels := self.environment.labels:
+            asked = ", ".join(f"{name}={literal(value)}" for name, value in labels.items())
+            return f"Prometheus has no CPU metrics with {asked} for these jobs; check --prometheus-label"
+        return (
+            "Prometheus has no CPU metrics for these jobs; it must scrape allocscope at level=alloc, or Nomad"
+            " clients with prometheus_metrics and publish_allocation_metrics on"
+        )
+
+    def _notes(self, sheet: Sheet) -> list[str]:
+        notes = self.cluster.notes + oversubscription_note(sheet)
+        if not sheet.rows:
+            notes.append(NO_JOBS)
+        if any(figures.miss_rate for row in sheet.rows for figures in row.figures):
             notes.append("The clock of some nodes was guessed; Miss Rate says for what share of the samples.")
-        if ambiguous := max((plan.ambiguous for plan in self.plans.values()), default=0):
+        if partly := sum(any(figures.partial for figures in row.figures) for row in sheet.rows):
+            notes.append(f"Prometheus lacks some tasks or allocations of {units.count(partly, 'group')}.")
+        tasks = [task for row in sheet.rows for task in row.tasks]
+        sources = Counter(name for task in tasks for each in task.histories.values() for name in each.sources)
+        notes += [
+            f"The memory of {units.count(sources[source.name], 'task')} comes from {source.name},"
+            f" which {source.caveat}."
+            for source in MEMORY_SOURCES
+            if source.caveat and sources[source.name]
+        ]
+        if sheet.sources and ALLOCSCOPE.name not in sheet.sources:
             notes.append(
-                f"Left out {ambiguous} of the past allocations, as several jobs have their job's name."
+                "Nomad's metrics do not show whether a task was starved or thrashing; allocscope's do."
             )
+        if plan := self.plans.get(self.options.sizing_window):
+            notes += plan.notes
         for window in self.options.windows:
             if (plan := self.plans.get(window)) and plan.grid.step != window.step:
                 notes.append(
@@ -165,7 +187,7 @@ class Survey:
         return notes + [f"Prometheus warns: {text}" for text in sorted(self.prometheus.warnings)[:3]]
 
 
-def _batches(plans: list[Plan], workers: int) -> list[list[GroupKey]]:
+def _batches(keys: list[GroupKey], plans: list[Plan], workers: int) -> list[list[GroupKey]]:
     """Whole groups, so that their samples can be dropped as soon as the batch is done."""
     sizes: Counter[GroupKey] = Counter()
     for plan in plans:
@@ -176,7 +198,8 @@ def _batches(plans: list[Plan], workers: int) -> list[list[GroupKey]]:
     goal = max(sizes.total() / workers / rounds, BATCH_ALLOCATIONS / 5)
     batches: list[list[GroupKey]] = []
     filled = math.inf
-    for key, size in sorted(sizes.items()):
+    for key in sorted(keys):
+        size = sizes[key]
         if filled >= goal or filled + size > BATCH_ALLOCATIONS:
             batches.append([])
             filled = 0

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from allocscope.report.model import Figures, Levels, Report, Row, Sheet
-from allocscope.report.windows import Window
+from allocscope.report.resources import CPU, MEMORY
+from allocscope.report.windows import ReportWindow
 
 Kind = Literal["text", "count", "mhz", "shape", "share"]
 Value = str | float | None
@@ -16,7 +17,7 @@ class Column(NamedTuple):
     meaning: str
     read: Callable[[Sheet, Row], Value]
     # Set where the value is one of a window's figures, and so may have a gap.
-    window: Window | None = None
+    window: ReportWindow | None = None
     # Set where the cell is coloured: its place in Levels.
     level: int | None = None
 
@@ -54,12 +55,12 @@ _ADDED: list[_Measure] = [
     ("Samples", "count", "A sample is one allocation's tasks, summed, over one step.", lambda f: f.samples),
 ]
 COLOUR_MEANING = (
-    "Colours compare use with the reservation at the time: green below it, white at it, orange above it,"
+    "Colours compare use with the reservation at the time: {} below it, white at it, orange above it,"
     " and red from twice it."
 )
 
 
-def columns(windows: list[Window]) -> list[Column]:
+def columns(windows: list[ReportWindow]) -> list[Column]:
     table = [
         Column("Job", "text", "The job's id. Children count as their parent.", lambda _, r: r.group.key.job),
         Column("Task Group", "text", "", lambda _, r: r.group.key.group),
@@ -67,14 +68,17 @@ def columns(windows: list[Window]) -> list[Column]:
         Column("Container Count", "count", "Allocations seen at the end time.", lambda _, r: r.count),
         *(_of_window(window, *measure) for window in windows for measure in _SCRIPTS),
         Column("Namespace", "text", "", lambda _, r: r.group.key.namespace),
-        Column("Recommended", "count", "MHz that one allocation should reserve.", lambda _, r: r.advice.mhz),
+        Column(
+            "Recommended",
+            "count",
+            "MHz that one allocation should reserve, by the advice for its tasks.",
+            lambda _, r: r.recommended(CPU),
+        ),
         Column("MHz Freed", "count", "(Allocated - Recommended) x Container Count, if positive.", _change(1)),
         Column(
             "MHz Added", "count", "(Recommended - Allocated) x Container Count, if positive.", _change(-1)
         ),
-        Column(
-            "Basis", "text", "What Recommended comes from, or why it is blank.", lambda _, r: r.advice.basis
-        ),
+        Column("Basis", "text", "What Recommended comes from, or why it is blank.", lambda _, r: r.basis),
         Column("Source", "text", "The metrics that the samples come from.", _sources),
         Column("Job Type", "text", "", lambda _, r: r.group.job_type),
         Column("Job Name", "text", "", lambda _, r: r.group.job_name),
@@ -83,10 +87,16 @@ def columns(windows: list[Window]) -> list[Column]:
     for window in windows:
         table += [_of_window(window, *measure) for measure in _ADDED]
         table += _about_window(window)
-    return table
+    return [
+        *table,
+        Column("Memory", "count", "MB that one allocation reserves today, without secrets.", _memory),
+        Column(
+            "Recommended Memory", "count", "MB that it should reserve.", lambda _, r: r.recommended(MEMORY)
+        ),
+    ]
 
 
-def glossary(windows: list[Window]) -> Iterator[tuple[str, str]]:
+def glossary(windows: list[ReportWindow]) -> Iterator[tuple[str, str]]:
     for column in columns(windows[:1]):
         if column.meaning:
             yield column.heading.removeprefix(f"{windows[0].title} "), column.meaning
@@ -95,15 +105,15 @@ def glossary(windows: list[Window]) -> Iterator[tuple[str, str]]:
 def records(report: Report, sheet: Sheet) -> Iterator[dict[str, Value]]:
     table = columns(report.windows)
     for row in sheet.rows:
-        yield {column.heading: _tidy(column.read(sheet, row)) for column in table}
+        yield {column.heading: tidy(column.read(sheet, row)) for column in table}
 
 
-def _tidy(value: Value) -> Value:
+def tidy(value: Value) -> Value:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _of_window(
-    window: Window, name: str, kind: Kind, meaning: str, figure: Callable[[Figures], Value]
+    window: ReportWindow, name: str, kind: Kind, meaning: str, figure: Callable[[Figures], Value]
 ) -> Column:
     def read(_: Sheet, row: Row) -> Value:
         figures = row.windows[window]
@@ -113,16 +123,21 @@ def _of_window(
     return Column(f"{window.title} {name}", kind, meaning, read, window, level)
 
 
-def _about_window(window: Window) -> list[Column]:
+def _about_window(window: ReportWindow) -> list[Column]:
     def status(_: Sheet, row: Row) -> Value:
         figures = row.windows[window]
-        return "ok" if isinstance(figures, Figures) else figures
+        return figures if isinstance(figures, str) else "partial" if figures.partial else "ok"
 
     return [
         Column(
             f"{window.title} Step", "count", "Seconds that a sample covers.", lambda s, _: s.steps.get(window)
         ),
-        Column(f"{window.title} Status", "text", "ok, no data or error.", status),
+        Column(
+            f"{window.title} Status",
+            "text",
+            "ok, no data, error, or partial if a task or an allocation is missing.",
+            status,
+        ),
     ]
 
 
@@ -132,3 +147,8 @@ def _change(sign: int) -> Callable[[Sheet, Row], Value]:
 
 def _sources(_: Sheet, row: Row) -> Value:
     return ", ".join(sorted({name for figures in row.figures for name in figures.sources})) or None
+
+
+def _memory(_: Sheet, row: Row) -> Value:
+    known = {task.spec.name: float(task.spec.memory) for task in row.tasks if task.spec.memory}
+    return float(row.group.held(known)) if known else None

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from allocscope.report.plan import label
 from allocscope.report.prometheus import Floats, Labels, Series
+from allocscope.report.spelling import label
 
 Mask = NDArray[np.bool_]
 # By allocation, then task.
@@ -18,7 +18,7 @@ def tracks_of(found: Iterable[Series], convert: Callable[[Series], Floats]) -> T
     """A task may have several series: from two replicas, two scrape jobs, or a change of labels."""
     twins: dict[tuple[str, str], list[tuple[Labels, Floats]]] = defaultdict(list)
     for series in found:
-        key = series.labels.get("alloc_id", ""), label(series.labels, "task")
+        key = label(series.labels, "alloc_id"), label(series.labels, "task")
         twins[key].append((series.labels, convert(series)))
     tracks: Tracks = {}
     for (alloc_id, task), each in twins.items():

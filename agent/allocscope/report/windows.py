@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
+CHART_POINTS = 120
 
 
 class Grid(NamedTuple):
@@ -21,6 +22,16 @@ class Grid(NamedTuple):
     def span(self) -> int:
         return self.size * self.step
 
+    @property
+    def steps_per_point(self) -> int:
+        """In a chart."""
+        return math.ceil(self.size / CHART_POINTS)
+
+    def point_starts(self) -> list[int]:
+        """The last point of a chart ends with the window, so only the first may be short of steps."""
+        width = self.steps_per_point
+        return [max(start, 0) for start in range(self.size - width, -width, -width)][::-1]
+
     def part(self, start: int, stop: int) -> "Grid":
         return Grid(self.first + (stop - 1) * self.step, self.step, stop - start)
 
@@ -29,7 +40,7 @@ class Grid(NamedTuple):
         return [self.part(start, min(start + length, self.size)) for start in range(0, self.size, length)]
 
 
-class Window(NamedTuple):
+class ReportWindow(NamedTuple):
     title: str
     span: int
     step: int
@@ -41,11 +52,11 @@ class Window(NamedTuple):
 
 
 WINDOWS = ONE_HOUR, ONE_DAY, SEVEN_DAYS, THIRTY_DAYS, NINETY_DAYS = (
-    Window("1 Hr", HOUR, 30),
-    Window("1 Day", DAY, 5 * MINUTE),
-    Window("7 Day", 7 * DAY, 30 * MINUTE),
-    Window("30 Day", 30 * DAY, HOUR),
-    Window("90 Day", 90 * DAY, 6 * HOUR),
+    ReportWindow("1 Hr", HOUR, 30),
+    ReportWindow("1 Day", DAY, 5 * MINUTE),
+    ReportWindow("7 Day", 7 * DAY, 30 * MINUTE),
+    ReportWindow("30 Day", 30 * DAY, HOUR),
+    ReportWindow("90 Day", 90 * DAY, 6 * HOUR),
 )
 
 

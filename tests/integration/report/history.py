@@ -17,7 +17,8 @@ WINDOWS = {
     "30 Day": (30 * DAY, HOUR),
     "90 Day": (90 * DAY, 6 * HOUR),
 }
-NOMAD = "nomad_client_allocs_cpu_"
+NOMAD = "nomad_client_allocs_"
+MB = 2**20
 
 
 def scrapes(since, until=0, every=15):
@@ -27,20 +28,17 @@ def scrapes(since, until=0, every=15):
 
 class History:
     def __init__(self):
-        self._lines = defaultdict(list)
+        # Each as (metric, labels, times, values).
+        self.stored = []
         # By (namespace, job, group), then allocation: each task's (times, MHz).
         self.truth = defaultdict(lambda: defaultdict(list))
 
     def series(self, metric, labels, times, values):
         labels = {name: value for name, value in {"env": "main", **labels}.items() if value}
-        text = label_text(labels, labels.values()).decode()
-        values = np.broadcast_to(values, times.shape).tolist()
-        self._lines[metric] += [
-            f"{metric}{{{text}}} {value} {time}\n" for time, value in zip(times.tolist(), values, strict=True)
-        ]
+        self.stored.append((metric, labels, times, np.broadcast_to(values, times.shape)))
 
-    def task(self, key, alloc, times, mhz, *, reserved=None, clock=None, counted=True, **labels):
-        """As Nomad publishes it. With a `clock` there is only the percentage."""
+    def task(self, key, alloc, times, mhz, *, reserved=None, clock=None, counted=True, more=None, **labels):
+        """As Nomad publishes it. With a `clock` there is only the percentage. `more` has further metrics."""
         namespace, job, group = key
         labels = {
             "job": "nomad",
@@ -53,26 +51,29 @@ class History:
             **labels,
         }
         mhz = np.broadcast_to(np.asarray(mhz, float), times.shape)
-        self.series(NOMAD + "total_percent", labels, times, mhz / (clock or 3100) * 100)
+        self.series(NOMAD + "cpu_total_percent", labels, times, mhz / (clock or 3100) * 100)
         if not clock:
-            self.series(NOMAD + "total_ticks", labels, times, mhz)
+            self.series(NOMAD + "cpu_total_ticks", labels, times, mhz)
         if reserved is not None:
-            self.series(NOMAD + "allocated", labels, times, reserved)
+            self.series(NOMAD + "cpu_allocated", labels, times, reserved)
+        for metric, values in (more or {}).items():
+            self.series(NOMAD + metric, labels, times, values)
         if counted:
             self.truth[key][alloc].append((times, mhz))
 
-    def counter(self, key, alloc, times, seconds, *, reserved, instance):
-        """As allocscope serves it. `seconds` is None for a task that never ran since allocscope started."""
+    def counter(self, key, alloc, times, seconds, *, reserved, instance, task="main", more=None):
+        """As allocscope serves it. `seconds` is None for a task that has no counter."""
         target = {"job": "allocscope", "instance": instance, "alloc_id": alloc_id(key, alloc)}
         about = dict(zip(("namespace", "nomad_job", "task_group"), key, strict=True))
-        self.series("allocscope_alloc_info", {**target, **about}, times, 1)
-        hertz = np.multiply(reserved, 1e6)
-        self.series("allocscope_task_cpu_reserved_hertz", {**target, "task": "main"}, times, hertz)
-        if seconds is not None:
-            self.series(
-                "allocscope_cpu_seconds_total", {**target, "task": "main", "role": "task"}, times, seconds
-            )
-        helper = {**target, "task": "main", "role": "executor"}
+        if task == "main":
+            self.series("allocscope_alloc_info", {**target, **about}, times, 1)
+        figures = {"task_cpu_reserved_hertz": np.multiply(reserved, 1e6), "cpu_seconds_total": seconds}
+        for metric, values in (figures | (more or {})).items():
+            own = {} if metric.startswith("task_") else {"role": "task"}
+            own |= {"resource": "memory", "extent": "full"} if "pressure" in metric else {}
+            if values is not None:
+                self.series(f"allocscope_{metric}", {**target, "task": task, **own}, times, values)
+        helper = {**target, "task": task, "role": "executor"}
         self.series("allocscope_cpu_seconds_total", helper, times, (times - times[0]) * 0.5)
 
     def node(self, instance, times, *, mhz=None, node_id="", measuring=1):
@@ -83,7 +84,12 @@ class History:
             self.series("allocscope_node_core_hertz", target, times, mhz * 1e6)
 
     def write(self, path):
-        path.write_text("".join(line for lines in self._lines.values() for line in lines) + "# EOF\n")
+        with path.open("w") as file:
+            for metric, labels, times, values in sorted(self.stored, key=lambda series: series[0]):
+                name = f"{metric}{{{label_text(labels, labels.values()).decode()}}}"
+                points = zip(times.tolist(), values.tolist(), strict=True)
+                file.writelines(f"{name} {value} {time}\n" for time, value in points)
+            file.write("# EOF\n")
         return path
 
     def expected(self, key, title, end=END, step=None):

@@ -20,7 +20,12 @@ API = ("default", "api", "frontend")
 HOSTILE = ("default", '=1+1,"é"<b>\\?%2F#', "<r>'+grüppe\",=</r>")
 HOSTILE_NAME = '</script><img src=x onerror="document.title=1"> \x1b[31m[bold]'
 BURST_MHZ = 9000
-READ_ONLY = 'namespace "*" { capabilities = ["list-jobs", "read-job"] }\nnode { policy = "read" }'
+_runs = count()
+READ_ONLY = """
+namespace "*" { capabilities = ["list-jobs", "read-job"] }
+node { policy = "read" }
+operator { policy = "read" }
+"""
 
 
 def key_of(job):
@@ -36,14 +41,26 @@ class Result(NamedTuple):
         return self.document["environments"][0]
 
     @property
+    def tasks(self):
+        return {(task["job"], task["task"]): task for task in self.environment["tasks"]}
+
+    @property
     def rows(self):
         return {(row["Namespace"], row["Job"], row["Task Group"]): row for row in self.environment["rows"]}
+
+
+def run_report(lab, nomad, prometheus, flags, env=None, status=0):
+    path = lab.directory / "tmp" / f"report-{next(_runs)}.json"
+    argv = [ALLOCSCOPE, "report", "-nh", nomad, "-ph", prometheus, "--end", END, "-o", path, *flags]
+    process = lab.run(argv, env=env, check=False)
+    assert process.returncode == status and "Traceback" not in process.stderr, process.stderr
+    assert "Warning" not in process.stderr, process.stderr
+    return Result(process, json.loads(path.read_bytes()) if os.path.exists(path) else None)
 
 
 class World:
     def __init__(self, lab):
         self.lab = lab
-        self._runs = count()
         self.cluster = Cluster(lab, acl=True, tls=True, drivers=("raw_exec",))
         attributes = self.cluster.get(f"/v1/node/{self.cluster.node_id}")["Attributes"]
         self.clock = int(attributes["cpu.totalcompute"]) / int(attributes["cpu.numcores"])
@@ -60,20 +77,17 @@ class World:
 
     def report(self, *flags, env=None, status=0, label="env=main"):
         """Later flags override these. Both hosts are always named, and the lab has no other network."""
-        path = self.lab.directory / "tmp" / f"report-{next(self._runs)}.json"
-        hosts = ["-nh", self.cluster.server.url, "-ph", self.prometheus.url]
-        argv = [ALLOCSCOPE, "report", *hosts, "--end", END, "--prometheus-label", label, "-o", path, *flags]
         settings = self.cluster.environment(self.token) if env is None else env
-        process = self.lab.run(argv, env=settings, check=False)
-        assert process.returncode == status and "Traceback" not in process.stderr, process.stderr
-        assert "Warning" not in process.stderr
-        return Result(process, json.loads(path.read_bytes()) if os.path.exists(path) else None)
+        flags = ["--prometheus-label", label, "--min-history=1h", *flags]
+        return run_report(self.lab, self.cluster.server.url, self.prometheus.url, flags, settings, status)
 
     def _register(self, key, *tasks, cpu=100, **fields):
         """In a datacenter without nodes, so nothing runs."""
         namespace, job_id, group = key
         tasks = tasks or [jobs.task("main", "sleep 86400", cpu=cpu)]
         fields = {"Namespace": namespace, "Datacenters": ["nowhere"], **fields}
+        if fields["Datacenters"] == ["nowhere"]:
+            tasks = [{**task, "Driver": "exec"} for task in tasks]
         job = jobs.job(job_id, *tasks, group={"Name": group}, **fields)
         self.cluster.submit(job)
         return job
@@ -84,7 +98,7 @@ class World:
     def _add_services(self):
         add = self.history.task
         tasks = jobs.task("app", "true", cpu=500), jobs.task("proxy", "true", cpu=100)
-        self._register(WEB, *tasks, count=5, Name="Web shop")
+        self._register(WEB, *tasks, count=3, Name="Web shop")
         times = np.concatenate([scrapes(91 * DAY, 2 * HOUR, 20 * MINUTE), scrapes(2 * HOUR)])
         for alloc in "ab":
             for task, level, reserved in (("app", 120, 500), ("proxy", 20, 100)):
@@ -165,16 +179,16 @@ class World:
         history.node("c", times, node_id="departed")
         history.node("d", times, mhz=2000, measuring=0)
 
-        def add(job, when, seconds, instance="a", reserved=1000):
+        def add(job, when, seconds, instance="a", reserved=1000, **more):
             self._register(key_of(job), cpu=1000)
-            history.counter(key_of(job), "a", when, seconds, reserved=reserved, instance=instance)
+            history.counter(key_of(job), "a", when, seconds, reserved=reserved, instance=instance, more=more)
 
         # It starts again from 0 at one scrape, and runs a whole core between two others.
         add("reset", times, (elapsed % 9000 + 15) * 0.25)
         add("spike", times, elapsed * 0.1 + (times > END - 1000) * 13.5)
         add("by-node-id", times, elapsed * 0.1, "b")
         add("by-guess", times, elapsed * 0.1, "c")
-        add("idle", times, None)
+        add("idle", times, None, memory_rss_bytes=10**6)
         add("unmeasured", times, None, "d")
         # It runs for ten minutes, and is served for five more.
         brief = scrapes(100 * MINUTE, 85 * MINUTE)

@@ -9,13 +9,19 @@ from urllib.parse import parse_qsl, urlsplit
 
 import numpy as np
 
-from allocscope.report import advice, windows
-from allocscope.report.cluster import Group, GroupKey
+from allocscope.report import windows, wording
+from allocscope.report.advice import Evidence, Policy, advise, no_advice
+from allocscope.report.cluster import Group, GroupKey, TaskSpec
+from allocscope.report.demand import Readings, TaskPool
 from allocscope.report.model import Report, Row, Sheet
 from allocscope.report.queries import TICKS
+from allocscope.report.resources import CPU, MEMORY
 from allocscope.report.samples import Samples
 from allocscope.report.statistics import Pool
+from allocscope.report.windows import DAY, HOUR, Grid
 
+POLICY = Policy(headroom=20, min_history=2 * DAY, least_cpu=10)
+HOURS = 14 * 24
 END = 1_750_032_000
 
 
@@ -90,23 +96,46 @@ class Server:
 
 def figures_of(*allocations, reserved=100):
     """Each allocation is its MHz at every step."""
-    pool = Pool(len(allocations[0]), 3600)
+    pool = Pool(Grid(END, HOUR, len(allocations[0])))
     for mhz in (np.array(each, float) for each in allocations):
-        pool.add(Samples(mhz, mhz, np.zeros(len(mhz)) + reserved, 0, [TICKS]))
+        pool.add(Samples(mhz, mhz, np.zeros(len(mhz)) + reserved, 0, [TICKS.name]))
     return pool.figures()
 
 
-def row_of(job, *by_window, allocated=100, count=1, group="group"):
-    """Figures, "no data" or "error" for the first windows."""
+def pool_of(use, doubts=None):
+    """`use` has a value for each hour. One number stands for two steady weeks."""
+    levels = np.array(use, float) if np.ndim(use) else np.full(HOURS, float(use))
+    pool = TaskPool(len(levels), HOUR, by_run=False)
+    pool.add(Readings(levels, levels, doubts or {}, ["allocscope"]))
+    return pool
+
+
+def task_of(name="main", mhz=None, mb=None, *, oversubscribed=False, evidence=None, policy=POLICY, **spec):
+    """The advice for a task that uses this much. `spec` is what its job reserves."""
+    task = TaskSpec(name, **{"cpu": 100, "memory": 300, "driver": "docker", **spec})
+    group = Group(GroupKey("default", "job", "group"), "job", "service", oversubscribed=oversubscribed)
+    uses = {resource: use for resource, use in ((CPU, mhz), (MEMORY, mb)) if use is not None}
+    pools = {each: use if isinstance(use, TaskPool) else pool_of(use) for each, use in uses.items()}
+    return advise(group, task, Evidence(pools, **(evidence or {})), policy)
+
+
+def row_of(job, *by_window, allocated=100, count=1, group="group", namespace="default", tasks=()):
+    """Figures, "no data" or "error" for the first windows. Without `tasks`, one task uses the p95."""
     measured = dict(zip(windows.WINDOWS, by_window, strict=False))
-    about = Group(GroupKey("default", job, group), job, "service", count)
-    return Row(about, allocated, count, measured, advice.advise(measured, 20))
+    if "error" in by_window:
+        tasks = [no_advice(TaskSpec("main", allocated, 300), "error", wording.FAILED)]
+    elif not tasks:
+        levels = [each.use.p95 for each in by_window if not isinstance(each, str)]
+        tasks = [task_of(mhz=max(levels, default=None), cpu=allocated)]
+    specs = {task.spec.name: task.spec for task in tasks}
+    about = Group(GroupKey(namespace, job, group), job, "service", count, specs)
+    return Row(about, about.reservation(), count, measured, list(tasks))
 
 
 def sheet_of(name, *rows, **more):
     steps = {window: window.step for window in rows[0].windows} if rows else {}
-    return Sheet(name, list(rows), steps, **more)
+    return Sheet(name, list(rows), steps, core_mhz=1000, **more)
 
 
-def report_of(*sheets):
-    return Report(END, list(sheets[0].rows[0].windows), advice.rule(20), list(sheets))
+def report_of(*sheets, **more):
+    return Report(END, list(sheets[0].rows[0].windows), wording.rule(20, 2 * DAY), list(sheets), **more)

@@ -17,8 +17,9 @@ from allocscope.report.formats import csv as csv_format
 from allocscope.report.formats import json as json_format
 from allocscope.report.formats import xlsx
 from allocscope.report.model import Sheet
+from allocscope.report.options import Prices
 from allocscope.report.summary import print_summary
-from tests.unit.report.support import figures_of, report_of, row_of, sheet_of
+from tests.unit.report.support import figures_of, report_of, row_of, sheet_of, task_of
 
 USE = figures_of([10.5, 20, 40, 250] * 5)
 NAMES = [
@@ -116,20 +117,21 @@ def test_any_environment_name_gives_a_valid_sheet(names):
 
 def test_the_summary_sheet_has_the_full_names_the_totals_and_the_rule():
     book = workbook(sheet_of("Summary", row_of("a", USE, allocated=1000)), Sheet("eu/west[1]"), FAILED)
-    assert book.sheetnames == ["Summary", "eu_west_1_", "down", "Summary (2)"]
+    assert book.sheetnames == ["Advice", "Summary", "eu_west_1_", "down", "Summary (2)"]
     lines = {line[0]: line for line in book.worksheets[-1].values}
     assert "eu/west[1]" in lines and lines["Total"][2:7] == (1, 1, 1000, 700, 0)
-    assert any("highest p95" in (text or "") for text in lines if isinstance(text, str))
+    assert any("busiest replica" in (text or "") for text in lines if isinstance(text, str))
 
 
 def test_gaps_and_failures_are_marked_in_every_format():
-    sheets = sheet_of("prod", row_of("a", "no data", "error"), errors=["1 Day: refused"]), FAILED
+    rows = row_of("a", "no data", "error"), row_of("b", USE, "error")
+    sheets = sheet_of("prod", *rows, errors=["1 Day: refused"]), FAILED
     book = workbook(*sheets)
     assert [cell.value for cell in book["prod"][2][4:20]] == ["no data"] * 8 + ["error"] * 8
     assert not any(cell.fill.patternType for cell in book["prod"][2])
     assert book["down"]["A2"].value == "error: cannot reach Nomad"
 
-    row, failed = csv_rows(*sheets)
+    row, _, failed = csv_rows(*sheets)
     assert [row[name] for name in ("1 Hr Mean", "1 Hr Status", "1 Day Status")] == ["", "no data", "error"]
     assert (failed["Environment"], failed["Error"]) == ("down", "cannot reach Nomad")
 
@@ -141,8 +143,59 @@ def test_the_summary_shows_names_as_text(capsys):
     rows = row_of("[bold]\x1b[2J:smile:", USE, allocated=1000, count=2), row_of("small", USE, allocated=50)
     print_summary(report_of(sheet_of("[red]", *rows, notes=["[/]"])), [])
     output = capsys.readouterr().out
-    assert re.search(r"\[bold\]\\x1b\[2J:smile: +group +2 +1,000 +300 +1,400", output)
-    assert re.search(r"\[red\] +ok +nomad ticks +2 +2 +2,050 +1,400 +250", output)
+    assert re.search(r"\[bold\]\\x1b\[2J:smile:/group/main +2 +1,000 -> 300", output)
+    assert "[red]: [/]" in output
+
+
+def shop():
+    tasks = [
+        task_of("app", 100, 100, cpu=1120, memory=1024, meta="=web"),
+        task_of("proxy", 240, 60, memory=64),
+    ]
+    rows = [row_of("shop", USE, count=2, tasks=tasks), row_of("quiet", "no data", namespace="team")]
+    return report_of(sheet_of("prod", *rows), prices=Prices(30, 4), meta="team")
+
+
+def test_the_workbook_opens_on_the_advice_with_what_lacks_first():
+    book = openpyxl.load_workbook(io.BytesIO(xlsx.render(shop())))
+    headings, proxy, app, quiet = book.active.values
+    assert headings[:7] == (
+        "Job",
+        "Task Group",
+        "Task",
+        "CPU",
+        "Recommended CPU",
+        "Memory",
+        "Recommended Memory",
+    )
+    assert (proxy[2:7], app[2:7], quiet[2:7]) == (
+        ("proxy", 100, 290, 64, 100),
+        ("app", 1120, 120, 1024, 144),
+        ("main", 100, None, 300, None),
+    )
+    assert app[headings.index("Resources")] == "resources {\n  cpu    = 120\n  memory = 144\n}"
+    sums = {line[0]: line[1:] for line in book["Summary"].values}
+    assert sums["=web"][:5] == (1, 1, 2.24, 2, 0) and sums["team"][:5] == (1, 0, 0.1, None, None)
+
+
+def test_json_has_each_task_and_totals_in_cores_gib_and_money():
+    document = json.loads(json_format.render(shop()))
+    app = document["environments"][0]["tasks"][0]
+    expected = {"namespace": "default", "job": "shop", "group": "group", "task": "app", "warnings": []}
+    expected |= {"cpu": 1120, "memory": 1024, "memory_max": None}
+    expected |= {"recommended_cpu": 120, "recommended_memory": 144, "recommended_memory_max": None}
+    assert expected.items() <= app.items()
+    totals = document["advice"]
+    assert totals["cores"] == pytest.approx({"reserved": 2.54, "freed": 2, "added": 0.38})
+    assert totals["money"]["freed"] == pytest.approx(2 * 30 + 2 * 880 / 1024 * 4)
+    assert (totals["by_namespace"]["team"]["gib"]["freed"], list(totals["by_meta"])) == (None, ["", "=web"])
+
+
+def test_the_summary_names_the_task_that_its_groups_cut_would_hide(capsys):
+    print_summary(shop(), [])
+    little, much = capsys.readouterr().out.split("Reserve too little")[1].split("Reserve more than they use")
+    assert re.search(r"shop/group/proxy +2 +100 -> 290 +64 -> 100", little)
+    assert "resources {\n  cpu    = 120\n" in much
 
 
 def test_a_file_is_replaced_through_its_link_and_keeps_its_mode(tmp_path):

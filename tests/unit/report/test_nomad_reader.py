@@ -114,6 +114,45 @@ def test_a_groups_reservation_is_its_largest_phase(hook, sidecar, expected):
     assert [group.reservation() for group in cluster.groups.values()] == [expected]
 
 
+@pytest.mark.parametrize(
+    ("scheduler", "pool", "granted", "expected"),
+    [
+        (True, None, 0, True),
+        (False, None, 512, False),
+        (False, True, 0, True),
+        (True, False, 512, False),
+        (None, None, 512, True),
+        (None, None, 0, False),
+        (None, None, None, None),
+    ],
+)
+def test_oversubscription_is_the_pools_or_the_schedulers_or_else_what_allocations_show(
+    scheduler, pool, granted, expected
+):
+    task = {"Name": "t", "Resources": {"MemoryMB": 100, "MemoryMaxMB": 512}}
+    shares = {"Tasks": {"t": {"Memory": {"MemoryMB": 100, "MemoryMaxMB": granted}}}}
+    allocation = {"ID": "1", "JobID": "a", "TaskGroup": "g", "AllocatedResources": shares}
+    settings = {"SchedulerConfig": {"MemoryOversubscriptionEnabled": scheduler}}
+    cluster = read(
+        {
+            "/v1/jobs": [stub("a")],
+            "/v1/job/a": {"NodePool": "p", "TaskGroups": [{"Name": "g", "Tasks": [task]}]},
+            "/v1/allocations": [] if granted is None else [allocation],
+            "/v1/operator/scheduler/configuration": Reply(403) if scheduler is None else settings,
+            "/v1/node/pools": [
+                {"Name": "p", "SchedulerConfiguration": {"MemoryOversubscriptionEnabled": pool}}
+            ],
+        }
+    )
+    assert [group.oversubscribed for group in cluster.groups.values()] == [expected]
+
+
+@pytest.mark.parametrize(("version", "least"), [("0.10.5", 20), ("", 20), ("1.0.0", 10), ("1.11.3", 10)])
+def test_the_least_cpu_follows_the_version(version, least):
+    node = {"ID": "a", "Attributes": attributes(version)}
+    assert read({"/v1/nodes": [{"ID": "a"}], "/v1/node/a": node}).least_cpu == least
+
+
 def test_a_nomad_without_the_namespace_wildcard():
     cluster = read({"/v1/jobs": lambda request: [] if request.form["namespace"] == "*" else [stub("old")]})
     assert list(cluster.groups) == [GroupKey("default", "old", "g")]
@@ -127,7 +166,7 @@ def test_a_running_child_stands_in_for_its_stopped_parent():
 
 @pytest.mark.parametrize(
     ("job", "root"),
-    [("a/dispatch-x-1-ff/periodic-2", "a"), ("b/periodic-table", "b/periodic-table"), ("c/d", "c/d")],
+    [("a/dispatch-x-1-0123abff/periodic-2", "a"), ("b/periodic-table", "b/periodic-table"), ("c/d", "c/d")],
 )
 def test_the_root_of_a_job(job, root):
     assert Cluster(jobs={("default", "b/periodic-table")}).root("default", job) == root

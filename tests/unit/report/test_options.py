@@ -142,6 +142,7 @@ def test_any_text_is_an_end_or_a_message(text):
         (["--type=cron"], "none of service"),
         (["-fbc", "nan"], "not between"),
         (["-qst", "-1"], "not between"),
+        (["--min-history=7"], "such as 7d"),
         (["-e", " ,"], "names nothing"),
         (["--prometheus-header", "A: b\nc: d"], "one line"),
         (["--prometheus-label", 'a"}=b'], "NAME=VALUE"),
@@ -178,16 +179,21 @@ def test_help_needs_no_library():
 def test_without_the_extra_one_line_says_what_to_install():
     result = run_without(["xlsxwriter"], "-nh", "http://127.0.0.1:1", "-ph", "http://127.0.0.1:1")
     assert result.returncode == 2
-    assert result.stderr.count("\n") == 1 and "pip install '.[report]'" in result.stderr
+    assert (
+        result.stderr.count("\n") == 1
+        and f"{sys.executable} -m pip install numpy xlsxwriter" in result.stderr
+    )
 
 
 def test_it_runs_without_what_only_linux_has(tmp_path):
-    empty = Reply(body=[]), Reply(body={"data": []})
-    with Server(lambda _: empty[0]) as nomad, Server(lambda _: empty[1]) as prometheus:
+    jobs = [{"ID": "a", "JobSummary": {"Summary": {"g": {}}}}]
+    replies = {"/v1/jobs": jobs, "/v1/job/a": {"TaskGroups": [{"Name": "g"}]}, "/api/v1/series": {"data": []}}
+    with Server(
+        lambda request: Reply(body=replies.get(request.path, {} if "operator" in request.path else []))
+    ) as both:
         unix = ["fcntl", "pwd", "grp", "resource", "termios", "pyroute2", "allocscope.kernel"]
-        result = run_without(unix, "-nh", nomad.url, "-ph", prometheus.url, "--end=2024-05-01T12:00:00+02:00")
-    assert result.returncode == 0, result.stderr
-    assert "Nomad lists no job" in result.stdout
+        result = run_without(unix, "-nh", both.url, "-ph", both.url, "--end=2024-05-01T12:00:00+02:00")
+    assert (result.returncode, result.stderr.count("Prometheus has no CPU metrics")) == (2, 1), result.stderr
     assert [path.name for path in tmp_path.iterdir()] == [
         "container_env_snapshot_as_of-20240501T100000Z.xlsx"
     ]

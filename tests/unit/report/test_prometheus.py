@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from allocscope.errors import UserError
 from allocscope.report import retry, transport
 from allocscope.report.prometheus import Prometheus, decode_points
-from allocscope.report.queries import selector
+from allocscope.report.spelling import Scope
 from allocscope.report.transport import Endpoint, Transport
 from allocscope.report.windows import Grid
 from tests.unit.report.support import Reply, Server, refusal
@@ -61,7 +61,8 @@ def test_points_decode_to_what_was_sent(points, pretty):
 @given(st.lists(st.text(min_size=1), min_size=1, max_size=4), st.text())
 def test_any_text_stays_inside_its_matcher(ids, value):
     quoted = r'("(?:[^"\\\n]|\\.)*")'
-    found = re.fullmatch(rf"m\{{env={quoted},alloc_id=~{quoted}\}}", selector("m", {"env": value}, ids))
+    text = Scope({"env": value}).expression("$m")(ids)
+    found = re.fullmatch(rf"\(m\{{env={quoted},alloc_id=~{quoted}\}}\)", text)
     assert json.loads(found[1]) == value
     pattern = json.loads(found[2])
     assert all(re.fullmatch(pattern, each) for each in ids)

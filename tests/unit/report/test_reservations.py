@@ -5,10 +5,11 @@ import numpy as np
 from allocscope.report.prometheus import Series
 from allocscope.report.queries import TICKS, Queries, Scrapes
 from allocscope.report.reservations import read_reservations
+from allocscope.report.spelling import Scope
 from allocscope.report.windows import Grid
 
 GRID = Grid(end=4000, step=100, size=40)
-QUERIES = Queries(TICKS, {}, GRID.step, Scrapes(15, 15))
+QUERIES = Queries(TICKS, Scope({}), GRID.step, Scrapes(15, 15))
 
 
 def life(start, stop, mhz=100):

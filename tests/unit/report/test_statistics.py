@@ -4,10 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from allocscope.report.advice import advise
 from allocscope.report.model import Totals
 from allocscope.report.statistics import moments, percentiles
-from allocscope.report.windows import ONE_DAY, ONE_HOUR
 from tests.unit.report.support import figures_of, row_of
 
 NAN = float("nan")
@@ -55,25 +53,12 @@ def test_a_long_chart_keeps_its_peaks_and_ends_with_the_window():
     assert chart.lines[:2, [0, -1]].tolist() == [[7, 4], [7, 10]]
 
 
-@pytest.mark.parametrize(
-    ("hour", "day", "headroom", "expected"),
-    [
-        ([100] * 20, [50] * 20, 10, (110, "1 Hr p95")),
-        ([100] * 20, [101] * 20, 20, (130, "1 Day p95")),
-        ([900] * 19, [50] * 20, 20, (60, "1 Day p95")),
-        ([0] * 20, [0] * 20, 20, (10, "1 Day p95")),
-        ([5] * 19, "no data", 20, (None, "too few samples")),
-        ("no data", "no data", 20, (None, "no data")),
-        ([5] * 20, "error", 20, (None, "error")),
-    ],
-)
-def test_the_recommendation(hour, day, headroom, expected):
-    found = [each if isinstance(each, str) else figures_of(each) for each in (hour, day)]
-    assert advise(dict(zip((ONE_HOUR, ONE_DAY), found, strict=True)), headroom) == expected
-
-
 def test_totals_keep_freed_and_added_apart():
     steady = figures_of([100] * 20)
-    rows = [row_of("a", steady, allocated=500, count=3), row_of("b", steady, count=2), row_of("c", "no data")]
-    assert Totals.of(rows) == (3, 2, 1800, 3 * 380, 2 * 20)
+    rows = [
+        row_of("a", steady, allocated=500, count=3),
+        row_of("b", steady, allocated=50, count=2),
+        row_of("c", "no data"),
+    ]
+    assert Totals.of(rows) == (3, 2, 1700, 3 * 380, 2 * 70)
     assert Totals.of(rows[2:]).freed is None

@@ -1,4 +1,4 @@
-"""One page that needs no network. The names reach it as JSON, and page.js only ever sets them as text."""
+"""One page that needs no network. The names reach it as JSON, and its scripts only ever set them as text."""
 
 import base64
 import hashlib
@@ -8,15 +8,21 @@ from string import Template
 import msgspec
 import numpy as np
 
-from allocscope.report.colours import colour
-from allocscope.report.formats.json import about
+from allocscope.report import wording
+from allocscope.report.colours import BLUE, colour
+from allocscope.report.formats.json import about, task_record
 from allocscope.report.model import Figures, Gap, Report, Row, Sheet
+from allocscope.report.resources import CPU, MEMORY
 from allocscope.report.table import COLOUR_MEANING, Column, columns, glossary
+from allocscope.report.totals import Line, lines_of, ranked
 from allocscope.report.windows import duration_text
+
+_SCRIPTS = ("elements.js", "charts.js", "tasks.js", "groups.js", "page.js")
 
 
 def render(report: Report) -> bytes:
     table = columns(report.windows)
+    lines = ranked(lines_of(*report.sheets))
     data = {
         "end": report.end,
         "windows": [{"title": window.title, "span": window.span} for window in report.windows],
@@ -24,16 +30,19 @@ def render(report: Report) -> bytes:
         "kinds": [column.kind for column in table],
         "glossary": dict(glossary(report.windows)),
         "rule": report.rule,
-        "colours": COLOUR_MEANING,
-        "scale": [(share, colour(share)) for share in (0, 0.25, 0.5, 1, 1.5, 1.9, 2)],
-        "totals": report.totals._asdict(),
-        "environments": [_environment(sheet, table) for sheet in report.sheets],
+        "colours": COLOUR_MEANING.format("blue"),
+        "scale": [(share, colour(share, BLUE)) for share in (0, 0.25, 0.5, 1, 1.5, 1.9, 2)],
+        "prices": list(report.prices),
+        "meta": report.meta,
+        "environments": [_environment(sheet, table, lines) for sheet in report.sheets],
     }
     assets = files(__package__)
-    style, script = (assets.joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
+    style = assets.joinpath("page.css").read_text("utf-8")
+    script = "\n".join(assets.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
     return (
         Template(assets.joinpath("page.html").read_text("utf-8"))
         .substitute(
+            title=report.title,
             end=report.end_text,
             allowed=f"style-src {_digest(style)}; script-src {_digest(script)}",
             style=style,
@@ -48,9 +57,36 @@ def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def _environment(sheet: Sheet, table: list[Column]) -> dict[str, object]:
+def _environment(sheet: Sheet, table: list[Column], lines: list[Line]) -> dict[str, object]:
     steps = {window.title: duration_text(step) for window, step in sheet.steps.items()}
-    return {**about(sheet), "steps": steps, "rows": [_row(sheet, row, table) for row in sheet.rows]}
+    return {
+        **about(sheet),
+        "steps": steps,
+        "tasks": [_task(line, rank) for rank, line in enumerate(lines) if line.sheet is sheet],
+        "rows": [_row(sheet, row, table) for row in sheet.rows],
+    }
+
+
+def _task(line: Line, rank: int) -> dict[str, object]:
+    charts = {
+        resource.name: {
+            "span": each.seconds,
+            "secondsPerPoint": each.seconds_per_point,
+            "line": np.round(each.line, 1).tolist(),
+        }
+        for resource, each in line.task.histories.items()
+    }
+    return {
+        **task_record(line),
+        "name": line.row.group.job_name,
+        "batch": line.row.group.is_batch,
+        "rank": rank,
+        "weight": line.weight,
+        "lacks": line.task.lacks,
+        "large": {"cores": list(line.large(CPU)), "gib": list(line.large(MEMORY))},
+        "backtests": list(wording.backtests(line.task)),
+        "charts": charts,
+    }
 
 
 def _row(sheet: Sheet, row: Row, table: list[Column]) -> dict[str, object]:
@@ -66,7 +102,7 @@ def _window(figures: Figures | Gap) -> dict[str, object] | None:
         return None
     mean, peak, reserved = np.round(figures.chart.lines, 1).tolist()
     return {
-        "colours": figures.shares and [colour(share) for share in figures.shares],
+        "colours": figures.shares and [colour(share, BLUE) for share in figures.shares],
         "stepsPerPoint": figures.chart.steps_per_point,
         "mean": mean,
         "peak": peak,

@@ -1,4 +1,4 @@
-"""The workbook: a sheet for each environment, then one with the totals and what the columns mean."""
+"""The workbook: the advice, a sheet for each environment, and one with the totals and the glossary."""
 
 import io
 import re
@@ -8,9 +8,12 @@ from typing import Any
 
 import xlsxwriter
 
+from allocscope.report import wording
 from allocscope.report.colours import RED, colour
-from allocscope.report.model import Figures, Report, Sheet, Totals
-from allocscope.report.table import COLOUR_MEANING, Column, Kind, columns, glossary
+from allocscope.report.model import Advice, Figures, Report, Sheet, Totals
+from allocscope.report.resources import CPU, MEMORY
+from allocscope.report.table import COLOUR_MEANING, Column, Kind, Value, columns, glossary
+from allocscope.report.totals import Line, Sum, breakdowns, lines_of, ranked
 from allocscope.report.windows import duration_text
 
 # `_)` keeps a number off the edge of its cell.
@@ -26,15 +29,18 @@ _GAPS = {"no data": {"font_color": "#767676", "italic": True}, "error": _FAILED}
 _HEADING = {"bold": True, "text_wrap": True, "valign": "top", "bottom": 1}
 _BANDS = ("#E4E8EE", "#D0DCEE")
 _NAME_LENGTH = 31
+# The columns of the advice whose text is wrapped, and their widths.
+_SENTENCES = {"Resources": 26, "Reason": 56, "Warnings": 64}
 
 
 def render(report: Report) -> bytes:
     content = io.BytesIO()
     # Every string goes through write_string, which makes no formula and no link of it.
     with xlsxwriter.Workbook(content, {"in_memory": True}) as book:
-        book.set_properties({"title": f"CPU used against CPU reserved, to {report.end_text}"})
+        book.set_properties({"title": report.title})
         writer = _Writer(book, report)
-        *names, summary = sheet_names([*(sheet.name for sheet in report.sheets), "Summary"])
+        *names, summary, advice = sheet_names([*(sheet.name for sheet in report.sheets), "Summary", "Advice"])
+        writer.advice(book.add_worksheet(advice))
         for name, sheet in zip(names, report.sheets, strict=True):
             writer.environment(book.add_worksheet(name), sheet)
         writer.summary(book.add_worksheet(summary))
@@ -62,12 +68,43 @@ class _Writer:
     def __init__(self, book: Any, report: Report) -> None:
         self.report = report
         self.columns = columns(report.windows)
+        self.lines = lines_of(*report.sheets)
 
         @cache
         def style(**properties: object) -> Any:
             return book.add_format(properties)
 
         self.style = style
+
+    def advice(self, page: Any) -> None:
+        """A row for each task: those that lack something, then those that free the most."""
+        style = self.style
+        records = [_advice_cells(line, self.report.meta) for line in ranked(self.lines)]
+        headings = list(records[0]) if records else ["Job"]
+        for place, heading in enumerate(headings):
+            cells = [record[heading] for record in records]
+            texts = [cell for cell in cells if isinstance(cell, str)]
+            side = {"align": "left", "indent": 1} if texts else {"align": "right"}
+            _write_text(page, 0, place, heading, style(**_HEADING, **side, bg_color=_BANDS[0]))
+            wrapped = heading in _SENTENCES
+            text_style = style(num_format="@", valign="top", text_wrap=wrapped, **side)
+            number_format = _NUMBER_FORMATS["share" if heading.endswith("Passed") else "count"]
+            number_style = style(
+                num_format=number_format, valign="top", bold=heading.startswith("Recommended")
+            )
+            for line, cell in enumerate(cells, 1):
+                if isinstance(cell, str):
+                    _write_text(page, line, place, cell, text_style)
+                elif cell is not None:
+                    page.write_number(line, place, cell, number_style)
+            width = max(7, *map(len, heading.split()), *map(len, texts))
+            page.set_column(place, place, _SENTENCES.get(heading) or min(width, 30) + 4)
+        page.set_row(0, 48)
+        page.freeze_panes(1, 3)
+        page.autofilter(0, 0, len(records), len(headings) - 1)
+        page.set_landscape()
+        page.fit_to_pages(1, 0)
+        page.repeat_rows(0)
 
     def environment(self, page: Any, sheet: Sheet) -> None:
         band = 0
@@ -118,8 +155,7 @@ class _Writer:
         page.set_landscape()
         page.fit_to_pages(1, 0)
         page.set_column(0, 0, 20)
-        page.set_column(1, 6, 14)
-        page.set_column(7, 8, 44)
+        page.set_column(1, 11, 15)
 
         def write(*cells: str | float | None, **look: object) -> None:
             line = next(lines)
@@ -127,19 +163,39 @@ class _Writer:
                 if isinstance(cell, str):
                     _write_text(page, line, place, cell, style(**look, indent=int(place == 7)))
                 elif cell is not None:
-                    page.write_number(line, place, cell, style(**look, num_format=_NUMBER_FORMATS["count"]))
+                    kind: Kind = "count" if isinstance(cell, int) else "mhz"
+                    page.write_number(line, place, cell, style(**look, num_format=_NUMBER_FORMATS[kind]))
 
-        write(f"CPU used against CPU reserved, to {report.end_text}", bold=True, font_size=14)
+        write(report.title, bold=True, font_size=14)
         write()
+        units = ["Cores", "GiB", *["Money"] * any(price is not None for price in report.prices)]
+        amounts = [f"{unit} {part}" for unit in units for part in ("Reserved", "Freed", "Added")]
+        everything = {"All tasks": {"Sum": Sum.of(self.lines, report.prices)}}
+        for kind, parts in (everything | breakdowns(report, self.lines)).items():
+            line = next(lines)
+            title = {"namespace": "Namespace", "meta": f"Meta {report.meta}"}.get(kind, kind)
+            for place, heading in enumerate((title, "Tasks", "To Change", *amounts)):
+                side = {"align": "right" if place else "left"}
+                _write_text(page, line, place, heading, style(**_HEADING, **side, bg_color=_BANDS[0]))
+            for name, total in parts.items():
+                write(
+                    name or "(none)",
+                    total.tasks,
+                    total.changes,
+                    *total.cores,
+                    *total.gib,
+                    *(total.money or ()),
+                )
+            write()
         line = next(lines)
         headings = ("Groups", "Advised", "MHz Reserved", "MHz Freed", "MHz Added")
-        for place, heading in enumerate(("Environment", "Status", *headings, "Source", "Steps")):
+        for place, heading in enumerate(("Environment", "Status", *headings, "Steps", "", "Source")):
             look = {"align": "right"} if heading in headings else {"align": "left", "indent": int(place == 7)}
             page.write_string(line, place, heading, style(**_HEADING, **look, bg_color=_BANDS[0]))
         for sheet in report.sheets:
             steps = ", ".join(duration_text(step) for step in sheet.steps.values())
             totals = Totals.of(sheet.rows) if sheet.rows else [None] * len(headings)
-            write(sheet.name, sheet.status, *totals, ", ".join(sheet.sources), steps)
+            write(sheet.name, sheet.status, *totals, steps, None, ", ".join(sheet.sources))
         write("Total", "", *report.totals, bold=True, top=1)
         write()
         for sheet in report.sheets:
@@ -149,7 +205,7 @@ class _Writer:
                 write(sheet.name, note)
         write()
         write(report.rule)
-        write(COLOUR_MEANING)
+        write(COLOUR_MEANING.format("green"))
         line = next(lines)
         for place, share in enumerate((0, 0.25, 0.5, 1, 1.5, 1.9, 2)):
             page.write_number(
@@ -159,6 +215,30 @@ class _Writer:
         write("Column", "Meaning", bold=True, bottom=1)
         for heading, meaning in glossary(report.windows):
             write(heading, meaning)
+
+
+def _advice_cells(line: Line, meta: str) -> dict[str, Value]:
+    task, key = line.task, line.row.group.key
+    values = {"CPU": task.cpu, "Memory": task.memory, "Memory Max": task.memory_max}
+
+    def passed(advice: Advice) -> float | None:
+        return advice.backtest.passed / advice.backtest.tried if advice.backtest else None
+
+    cells: dict[str, Value] = {"Job": key.job, "Task Group": key.group, "Task": task.spec.name}
+    for name, advice in values.items():
+        cells |= {name: advice.current, f"Recommended {name}": advice.value}
+    return cells | {
+        "Count": line.row.count,
+        "MHz Freed": line.shares[CPU].freed,
+        "MB Freed": line.shares[MEMORY].freed,
+        "Resources": wording.block(task),
+        "Reason": task.reason,
+        "Warnings": " ".join(task.warnings) or None,
+        **{f"{name} Passed": passed(advice) for name, advice in values.items()},
+        "Namespace": key.namespace,
+        "Environment": line.sheet.name,
+        **({f"Meta {meta}": task.spec.meta or None} if meta else {}),
+    }
 
 
 def _filled(fill: str) -> dict[str, object]:

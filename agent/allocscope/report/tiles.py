@@ -1,4 +1,4 @@
-"""Plans subqueries. One costs its allocations times its time span, however little of that is wanted."""
+"""Plans subqueries as tiles: some allocations over some steps. A tile costs its area, wanted or not."""
 
 from collections.abc import Iterator, Mapping
 
@@ -10,11 +10,11 @@ from allocscope.report.tracks import Mask
 MAX_POINTS = 5_000_000
 # Up to this many, one more query costs more than the points that it would spare.
 SMALL_POINTS = 100_000
-# Beyond that, a patch is at most this many times as large as what is wanted of it.
+# Beyond that, a tile is at most this many times as large as what is wanted of it.
 MAX_WASTE = 3
 
 
-def patches(wanted: Mapping[str, Mask], points_per_step: int) -> Iterator[tuple[slice, list[str]]]:
+def tiles(wanted: Mapping[str, Mask], points_per_step: int) -> Iterator[tuple[slice, list[str]]]:
     """Steps and allocations to ask for together, which cover all that is wanted. No run of steps is cut."""
     runs = sorted(
         (first, last, alloc_id)
