@@ -69,6 +69,13 @@ INLINE void read_command(struct word *command, struct task_struct *task)
 	((u64 *)command)[1] = words[1];
 }
 
+/* If another CPU gives the task a storage at the same moment, one of the two fails, and succeeds the next time. */
+INLINE void *storage_of(void *map, struct task_struct *task, void *initial)
+{
+	return bpf_task_storage_get(map, task, initial, STORAGE_CREATE) ?:
+		       bpf_task_storage_get(map, task, initial, STORAGE_CREATE);
+}
+
 /* What a new thread or process takes from the one that made it. */
 INLINE struct identity inherited(struct identity from, bool is_thread, bool is_sibling)
 {
@@ -89,7 +96,7 @@ INLINE struct identity whole_identity_of(struct task_struct *task)
 	if (stored)
 		return *stored;
 	bool is_thread = task->pid != task->tgid;
-	struct task_struct *leader = task->group_leader, *parent = task->real_parent;
+	struct task_struct *leader = task->group_leader, *parent = task->real_parent->group_leader;
 	OPAQUE(leader);
 	OPAQUE(parent);
 	stored = bpf_task_storage_get(&identities, is_thread ? leader : parent, NULL, 0);
@@ -136,6 +143,8 @@ INLINE u32 owner_of(struct task_struct *task)
 
 #define LASTING_NANOSECONDS (10 * 1000000000ULL)
 #define NOTABLE_CPU_NANOSECONDS (50 * 1000000ULL)
+/* About what an ending thread has used since the scheduler last looked, which for a brief one is all. */
+#define UNACCOUNTED_NANOSECONDS 250000
 #define IS_EXITING(task) ((task)->flags & 0x4 /* PF_EXITING */)
 
 INLINE bool deserves_name(struct task_struct *task, struct word *command)
@@ -147,8 +156,10 @@ INLINE bool deserves_name(struct task_struct *task, struct word *command)
 		return true;
 	u64 *earlier = bpf_map_lookup_elem(&brief_names, command);
 	u64 used = task->se.sum_exec_runtime + (earlier ? *earlier : 0);
-	if (IS_EXITING(task))
+	if (IS_EXITING(task)) {
+		used += UNACCOUNTED_NANOSECONDS;
 		bpf_map_update_elem(&brief_names, command, &used, UPDATE_ANY);
+	}
 	return used >= NOTABLE_CPU_NANOSECONDS;
 }
 

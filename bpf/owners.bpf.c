@@ -32,9 +32,7 @@ HASH(launches, u32, struct launches, 16384);
 
 INLINE void set_identity(struct task_struct *task, struct identity identity)
 {
-	/* If another CPU gives the task its first storage at the same moment, one of the two fails. */
-	struct identity *stored = bpf_task_storage_get(&identities, task, &identity, STORAGE_CREATE) ?:
-					  bpf_task_storage_get(&identities, task, &identity, STORAGE_CREATE);
+	struct identity *stored = storage_of(&identities, task, &identity);
 
 	if (stored)
 		*stored = identity;

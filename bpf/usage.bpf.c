@@ -72,7 +72,7 @@ INLINE void charge(struct task_struct *task, bool may_be_asleep)
 
 		if (task->start_time < settings.start)
 			read_usage(&first.usage, task);
-		charged = bpf_task_storage_get(&charges, task, &first, STORAGE_CREATE);
+		charged = storage_of(&charges, task, &first);
 		if (!charged) {
 			increment(&lost_rows);
 			return;
