@@ -183,18 +183,12 @@ INLINE struct listener *listener_of(struct sock *socket, struct endpoint *endpoi
 	return bpf_map_lookup_elem(&listeners, endpoint);
 }
 
-/* Whether a connection to this port is followed at the caller until its other end turns up. */
-INLINE bool may_be_remote(u32 port)
-{
-	return port_flags(port) & (WATCHED | DIALLED);
-}
-
 INLINE void begin_dialling(struct sock *socket)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	u8 flags = port_flags(peer_port(socket));
 
-	if (!(flags & WATCHED) && (settings.ports_given || !(flags & (LISTENED | DIALLED) || is_on(ANY_PORT))))
+	if (!(flags & WATCHED) && (settings.ports_given || !(flags & LISTENED || is_on(ANY_PORT))))
 		return;
 	/* What a relay passes on has been counted already, at its own listener. */
 	u32 *vantage = vantage_of(task);
@@ -251,7 +245,9 @@ INLINE void note_destination(struct connection *connection, struct sock *socket)
 	}
 	if (destination->is_api)
 		admit(connection);
-	if (!is_on(AT_ROOT) && (destination->is_api || destination->strange_requests < MAX_STRANGE_REQUESTS))
+	/* The other end of a loopback connection turns up within microseconds. */
+	bool plausible = destination->strange_requests < MAX_STRANGE_REQUESTS && !is_loopback(&endpoint.address);
+	if ((destination->is_api || plausible) && !is_on(AT_ROOT))
 		tell_python(0);
 }
 
@@ -266,10 +262,12 @@ INLINE void finish_dialling(struct sock *socket, bool connected)
 		struct dial dial = { (u64)socket, connection->standing.caller, peer_port(socket) };
 
 		bpf_map_update_elem(&dials, &handshake, &dial, UPDATE_ANY);
-		if (may_be_remote(dial.port)) {
+		u8 flags = port_flags(dial.port);
+		if (flags & (WATCHED | LISTENED)) {
 			begin_at(connection, &handshake, dial.caller, dial.port);
 			connection->progress.opened_at = bpf_ktime_get_ns();
-			note_destination(connection, socket);
+			if (flags & WATCHED)
+				note_destination(connection, socket);
 			return;
 		}
 	}
@@ -550,9 +548,6 @@ int adopt_accepted(struct bpf_iter__task_file *context)
 	if (socket->__sk_common.skc_state != TCP_ESTABLISHED)
 		connection.standing.stage = ABANDONED;
 	remember_connection(end, &connection);
-	/* It may have been closed in between, with no entry to delete. */
-	if (socket->__sk_common.skc_state == TCP_CLOSE && connection.standing.stage == OPEN)
-		forget_connection(end);
 	return 0;
 }
 
@@ -584,7 +579,7 @@ int adopt_callers(struct bpf_iter__task_file *context)
 			mark_port(port, DIALLED);
 		return 0;
 	}
-	if (callers || !may_be_remote(port))
+	if (callers || !(port_flags(port) & WATCHED))
 		return 0;
 	struct connection connection = {};
 	begin_at(&connection, &handshake, owner_of(task), port);
@@ -596,6 +591,7 @@ int adopt_callers(struct bpf_iter__task_file *context)
 		note_destination(&connection, socket);
 	}
 	remember_connection((u64)socket, &connection);
+	/* It may have closed in between, with no entry to delete. */
 	if (socket->__sk_common.skc_state == TCP_CLOSE)
 		forget_connection((u64)socket);
 	return 0;

@@ -166,7 +166,10 @@ INLINE void see_request(struct __sk_buff *packet, struct connection *connection,
 		progress->phase = REQUEST_LINE;
 	}
 	u32 phase = progress->phase;
-	if (phase == IDLE || phase == WAITING || follow_request(packet, connection, segment))
+	if (phase != IDLE && phase != WAITING && !follow_request(packet, connection, segment))
+		return;
+	/* The connection may yet turn out to be Consul's before the answer comes. */
+	if (connection->standing.is_api || progress->phase == IDLE)
 		book_held_bytes(connection);
 }
 

@@ -6,7 +6,7 @@ enum {
 	WATCHED = 1, /* Consul's usual ports, or those of --consul.port */
 	NOT_API = 2, /* its usual ports for RPC, gossip, gRPC and DNS */
 	LISTENED = 4, /* a Consul on this host has listened there */
-	DIALLED = 8, /* a caller has reached Consul's API by it, perhaps through NAT */
+	DIALLED = 8, /* a caller has reached Consul's API by it, perhaps through NAT; for `explain` */
 };
 
 struct ports {
@@ -40,5 +40,5 @@ INLINE void mark_port(u32 port, u8 flag)
 
 INLINE bool may_be_consuls(u32 local_port, u32 peer_port)
 {
-	return port_flags(local_port) & LISTENED || port_flags(peer_port) & (WATCHED | DIALLED);
+	return port_flags(local_port) & LISTENED || port_flags(peer_port) & (WATCHED | LISTENED);
 }

@@ -56,12 +56,12 @@ enum {
 };
 enum { PROTOCOL_TCP = 6, PROTOCOL_MPTCP = 262, FAMILY_IPV6 = 10 };
 
-#define TCP_MEMBER(socket, member) READ(((struct tcp_sock___socket *)(socket))->member)
+#define TCP_MEMBER(socket, member) LOAD(TYPED(struct tcp_sock___socket, socket)->member)
 
 INLINE u16 local_port(struct sock *socket)
 {
 	/* skc_num is already cleared when a close is reported. */
-	return __builtin_bswap16(READ(((struct inet_sock___socket *)socket)->inet_sport));
+	return __builtin_bswap16(LOAD(TYPED(struct inet_sock___socket, socket)->inet_sport));
 }
 
 INLINE u16 peer_port(struct sock *socket)
@@ -82,6 +82,13 @@ INLINE void read_address(struct address *address, struct sock *socket, bool of_p
 	}
 	u32 short_address = of_peer ? READ(common->skc_daddr) : READ(common->skc_rcv_saddr);
 	*address = (struct address){ { 0, 0, short_address ? __builtin_bswap32(0xffff) : 0, short_address } };
+}
+
+INLINE bool is_loopback(struct address *address)
+{
+	u32 *word = address->word, last = __builtin_bswap32(word[3]);
+
+	return !word[0] && !word[1] && (word[2] ? last >> 24 == 127 : last == 1);
 }
 
 /* The inode number of its network namespace. */

@@ -6,7 +6,7 @@ Consul's own work does not drown the probe's.
 
 import argparse
 import statistics
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 from tests.bench.hooks import measure
 from tests.bench.measure import figure, print_table
@@ -14,16 +14,26 @@ from tests.bench.tools import Bpftrace, Tcpdump
 from tests.lab import flood
 from tests.lab.agent import Allocscope
 from tests.lab.consul import StandIn
+from tests.lab.hooks import wait_until_free
 from tests.lab.sandbox import Lab
 
 REQUEST, AT_ROOT = "Consul request", "allocscope on the root cgroup"
 BYSTANDERS_SHARE, PEERS_SHARE = 0.02, 0.5
+
+
+@contextmanager
+def settled(lab, *flags):
+    with Allocscope(lab, *flags) as agent:
+        wait_until_free(agent)
+        yield agent
+
+
 TOOLS = {
     "nothing": lambda _: nullcontext(),
-    "allocscope": Allocscope,
-    "allocscope without its Consul probe": lambda lab: Allocscope(lab, "--no-collector.consul"),
+    "allocscope": settled,
+    "allocscope without its Consul probe": lambda lab: settled(lab, "--no-collector.consul"),
     # As for a Consul on another host. The request is not to that port, and so is not counted.
-    AT_ROOT: lambda lab: Allocscope(lab, "--consul.port=8501"),
+    AT_ROOT: lambda lab: settled(lab, "--consul.port=8501"),
     "bpftrace": Bpftrace,
     "tcpdump": Tcpdump,
 }

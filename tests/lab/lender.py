@@ -7,18 +7,21 @@ import socket
 ADDRESS = "\0consul-listeners"
 
 
-def listen(host, port):
-    dual = {"family": socket.AF_INET6, "dualstack_ipv6": True} if ":" in host else {}
-    return socket.create_server((host, port), **dual)
+def listen(host, port, protocol=0):
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=protocol)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.bind((host, port))
+    listener.listen()
+    return listener
 
 
-def borrow(host, port):
+def borrow(host, port, protocol=0):
     """A listener of the stand-in's, or of this process's own if none runs."""
     with socket.socket(socket.AF_UNIX) as lender, contextlib.suppress(ConnectionRefusedError):
         lender.connect(ADDRESS)
-        lender.sendall(f"{host} {port}".encode())
+        lender.sendall(f"{host} {port} {protocol}".encode())
         return socket.socket(fileno=socket.recv_fds(lender, 1, 1)[1][0])
-    return listen(host, port)
+    return listen(host, port, protocol)
 
 
 if __name__ == "__main__":
@@ -28,5 +31,5 @@ if __name__ == "__main__":
         print("ready", flush=True)
         while True:
             with borrowers.accept()[0] as borrower:
-                host, port = borrower.recv(100).decode().split()
-                socket.send_fds(borrower, [b"!"], [kept(host, int(port)).fileno()])
+                host, *numbers = borrower.recv(100).decode().split()
+                socket.send_fds(borrower, [b"!"], [kept(host, *map(int, numbers)).fileno()])

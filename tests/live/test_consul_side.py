@@ -1,6 +1,7 @@
 """Consul is watched from its own side: where the programs hang, what counts as Consul, and what it holds."""
 
 import json
+import shlex
 import shutil
 import socket
 import ssl
@@ -8,9 +9,11 @@ from collections import Counter
 
 import pytest
 
+from allocscope.kernel.host import cgroup2_root
 from tests.lab import flood, lender, programs, router
 from tests.lab.agent import ALLOCSCOPE, Allocscope
 from tests.lab.consul import Consul, Router, StandIn, in_own_cgroup, watched_cgroups
+from tests.lab.nomad import Cluster
 from tests.lab.puppet import spawn_puppet
 from tests.lab.support import IN_GUEST, SLOWDOWN, Unavailable, eventually, wait_for
 from tests.lab.tls import Certificates
@@ -58,8 +61,17 @@ def checked(lab, name):
     return next(each["detail"] for each in report["checks"] if each["name"] == name)
 
 
-def web_server(lab, address):
-    lab.spawn([programs.system("busybox"), "httpd", "-f", "-p", address, "-h", lab.make_directory("empty")])
+def answer_once(listener, caller):
+    caller.puppet.send(path=LEADER)
+    with listener.accept()[0] as server:
+        server.recv(999)
+        server.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+        caller.add(LEADER, caller.puppet.receive())
+
+
+def web_server(lab, address, *flags, **options):
+    pages = lab.make_directory("empty")
+    lab.spawn([programs.system("busybox"), "httpd", "-f", "-p", address, "-h", pages, *flags], **options)
     wait_for(lambda: address in lab.run(["ss", "-Hltn"]).stdout, "a web server")
 
 
@@ -162,6 +174,62 @@ def test_a_consul_on_another_host_is_watched_at_the_root(lab):
     assert "every packet on this host pays" in checked(lab, "Consul's cgroup")
 
 
+def test_a_consul_on_another_host_refuses_and_has_older_connections(lab):
+    Consul(lab, 18500, {"limits": {"http_max_conns_per_client": 2}}, client_addr="0.0.0.0")
+    Router(lab, 8500, 18500, as_another_host=True)
+    idle, caller = (new_caller(lab, host=router.FRONT) for _ in range(2))
+    agent = Allocscope(lab)
+    caller.request(LEADER, times=2)
+    assert caller.assert_matches(agent).sum("consul_connections", **idle.puppet.labels) == 1
+    caller.puppet.connect(name="third", host=router.FRONT)
+    caller.puppet.send_raw(name="third", hex="")
+    agent.expect({caller.puppet.labels["process"]: 1}, "consul_refused_connections_total", "process")
+
+
+def test_the_first_call_to_the_consul_in_nomads_configuration_counts(lab):
+    """The server answers nothing useful, but at an address and port that only the configuration names."""
+    agent = Allocscope(lab)
+    log = lab.directory / "served"
+    with log.open("w") as output:
+        web_server(lab, "0.0.0.0:9000", "-vv", stderr=output)
+    Router(lab, 18500, 9000, as_another_host=True)
+    config = f'consul {{ address = "{router.FRONT}:18500" }}'
+    Cluster(lab, layout="combined", drivers=("raw_exec",), client_config=config)
+
+    def check(scrape):
+        served = log.read_text().count("url:/v1/agent/self")
+        assert scrape.sum("consul_requests_total", role="agent", route="/v1/agent/self") == served > 0
+
+    scrape = agent.eventually(check)
+    assert "consul_held_connections" in scrape.by("unmeasured_info", "metric")
+    assert not dropped(scrape)
+
+
+def test_a_consul_outside_our_cgroup_namespace_is_counted_at_the_callers(lab):
+    Consul(lab)
+    root = cgroup2_root()
+    mount = f'umount {root}; mount -t cgroup2 none {root}; exec "$@"'
+    apart = in_own_cgroup("apart", ["unshare", "--cgroup", "--mount", "sh", "-ec", mount, "-", ALLOCSCOPE])
+    agent = Allocscope(lab, program=lab.make_script("apart", f'exec {shlex.join(map(str, apart))} "$@"'))
+    caller = ConsulTally(spawn_puppet(lab))
+    [group] = lab.inside(root).glob("**/apart.service")
+    (group / "cgroup.procs").write_text(str(caller.puppet.pid))
+    caller.puppet.connect()
+    caller.request(LEADER, times=3)
+    assert caller.assert_matches(agent).sum("consul_connections", **caller.puppet.labels) == 1
+
+
+@pytest.mark.parametrize("older", [False, True], ids=["new", "older-than-allocscope"])
+def test_a_listener_with_multipath_tcp_as_in_later_consuls(lab, older):
+    StandIn(lab)
+    agent = None if older else Allocscope(lab)
+    with lab.network(), lender.borrow("127.0.0.1", 8500, socket.IPPROTO_MPTCP) as listener:
+        agent = agent or Allocscope(lab)
+        caller = new_caller(lab)
+        answer_once(listener, caller)
+        caller.assert_matches(agent)
+
+
 def test_a_web_app_on_consuls_ports_is_not_consul(lab):
     web_server(lab, "127.0.0.1:8501")
     web_server(lab, "0.0.0.0:9000")
@@ -257,10 +325,7 @@ def test_a_request_that_waits_for_room_in_the_backlog(lab):
     with lab.network(), lender.borrow("127.0.0.1", 8500) as listener:
         # As with a full backlog, the handshake is then completed by the first request.
         listener.setsockopt(socket.SOL_TCP, socket.TCP_DEFER_ACCEPT, 30)
-        caller.puppet.connect()
-        caller.puppet.send(path=LEADER)
-        with listener.accept()[0] as server:
-            server.recv(999)
-            server.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
-            caller.add(LEADER, caller.puppet.receive())
-            assert caller.assert_matches(agent).sum("consul_connections_opened_total") == 1
+        for _ in range(2):
+            caller.puppet.connect()
+            answer_once(listener, caller)
+        assert caller.assert_matches(agent).sum("consul_connections_opened_total") == 2

@@ -3,17 +3,17 @@
 The files also hold tokens and keys. They are only searched, and nothing else of them is kept.
 """
 
+import errno
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
 from urllib.parse import urlsplit
 
 from allocscope.nomad.processes import ProcFs, read_regular_file
 
 DEFAULT_CONNECTION_LIMIT = 200
 _MAX_FILES = 512
-_MAX_FILE_BYTES = 1 << 16
+_MAX_BYTES = 1 << 20
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*+"?)|(?:#|//)[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 # HCL and JSON differ only in their quotes and in the sign between a key and its value.
 _LIMIT = re.compile(r'\bhttp_max_conns_per_client"?\s*+[=:]\s*+"?(-?\d{1,9})\b')
@@ -36,7 +36,7 @@ def without_comments(text: str) -> str:
 
 
 def _texts(procfs: ProcFs, pid: int, *flags: str) -> list[str]:
-    """Raises OSError if a file that the process was given cannot be found."""
+    """Raises OSError if a file that the process was given cannot be found, or they are too large."""
     files = []
     for given in flag_values(procfs.arguments(pid), flags):
         path = procfs.path(pid, os.path.join(procfs.link(pid, "cwd"), given))
@@ -45,12 +45,9 @@ def _texts(procfs: ProcFs, pid: int, *flags: str) -> list[str]:
             files += [os.path.join(path, name) for name in names]
         else:
             files.append(path)
-    return [_text(file) for file in islice(files, _MAX_FILES)]
-
-
-def _text(path: str) -> str:
-    os.stat(path)
-    return without_comments(read_regular_file(path, _MAX_FILE_BYTES).decode(errors="replace"))
+    if len(files) > _MAX_FILES or sum(map(os.path.getsize, files)) > _MAX_BYTES:
+        raise OSError(errno.EFBIG, "too much configuration")
+    return [without_comments(read_regular_file(file, _MAX_BYTES).decode(errors="replace")) for file in files]
 
 
 def connection_limit(procfs: ProcFs, consul_pid: int) -> int | None:

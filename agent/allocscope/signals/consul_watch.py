@@ -6,7 +6,7 @@ import logging
 import os
 import select
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,19 +58,11 @@ def _named(key: bytes) -> str:
 
 
 class ConsulWatch:
-    def __init__(
-        self,
-        probe: BpfObject,
-        root: Path,
-        ledger: Ledger,
-        given_ports: Collection[int],
-        on_found: Callable[[int], None],
-    ) -> None:
+    def __init__(self, probe: BpfObject, root: Path, ledger: Ledger, given_ports: Collection[int]) -> None:
         self._probe = probe
         self._root = root
         self._ledger = ledger
         self._given_ports = given_ports
-        self._on_found = on_found
         self._procfs = ProcFs()
         self._binaries = Binaries(self._procfs)
         self._processes: dict[int, _Process] = {}
@@ -180,8 +172,9 @@ class ConsulWatch:
             return "Consul's cgroup is outside this cgroup namespace"
         oldest = time.monotonic_ns() - _REMOTE_IDLE_NANOSECONDS
         for key, each in self.destinations.items():
-            plausible = each.is_api or each.strange_requests < layouts.MAX_STRANGE_REQUESTS
-            if plausible and not each.is_local and (each.last_used > oldest or key in self.in_use):
+            on_trial = each.last_used > oldest and each.strange_requests < layouts.MAX_STRANGE_REQUESTS
+            in_use = each.is_api and (each.last_used > oldest or key in self.in_use)
+            if (on_trial or in_use) and not each.is_local:
                 return f"{_named(key)} is called, and is not a Consul on this host"
         # With these the first request is seen too.
         ports = {Endpoint(*layouts.ENDPOINT.unpack(key)).port for key in self.listeners}
@@ -224,9 +217,8 @@ class ConsulWatch:
                 self._pids[pidfd_open(pid)] = pid
                 self._nomads[pid] = ports
                 self._set_port_flags(ports, layouts.WATCHED)
-            elif program == "consul" and self._follow(pid, layouts.IN_ITS_CGROUP):
-                self._on_found(pid)
-                return True
+            elif program == "consul":
+                return self._follow(pid, layouts.IN_ITS_CGROUP)
         return False
 
     def _follow(self, pid: int, vantage: int) -> bool:
