@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 from allocscope.errors import UserError
 from allocscope.model.metrics import PROBES
 
-MAX_CONSUL_PORTS = 16
 _BYTES_IN = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
@@ -166,9 +165,4 @@ def from_arguments(args: argparse.Namespace, environ: Mapping[str, str] = os.env
         if not getattr(args, f"no_{name}", False)
         and not any(_values(_Flag(f"no-collector.{name}", "", "", _SWITCH, ""), None, environ))
     )
-    settings = Settings(**fields)
-    if len(settings.consul_ports) > MAX_CONSUL_PORTS:
-        raise UserError(
-            f"{len(settings.consul_ports)} Consul ports were given", f"give at most {MAX_CONSUL_PORTS}"
-        )
-    return settings
+    return Settings(**fields)

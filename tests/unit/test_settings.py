@@ -53,7 +53,6 @@ def test_collectors_are_switched_off_either_way():
         ("--history.size=256", "such as 256MB"),
         ("--history.size=1kB", "from 100kB on"),
         ("--hooks=kprobe", "one of auto, fentry, events, tracepoint"),
-        (f"--consul.port={','.join(map(str, range(1, 18)))}", "at most 16"),
     ],
 )
 def test_a_bad_value_names_its_flag(argument, message):

@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="consul_ports",
         action="append",
         metavar="PORT",
-        help="a Consul HTTP port, as for 'allocscope run'; repeatable (default: 8500 and 8501)",
+        help="count only calls to this port as Consul's, as for 'allocscope run'; repeatable",
     )
 
 
