@@ -13,7 +13,6 @@ enum { TLS_EXCHANGES, REFUSALS };
 struct settings {
 	u64 duration_bounds[DURATION_BOUNDS];
 	u32 ports_given; /* then whatever answers at the watched ports is Consul, and nothing else is */
-	u32 network; /* allocscope's own */
 };
 SETTINGS(struct settings settings);
 

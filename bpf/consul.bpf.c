@@ -16,10 +16,11 @@ MAP(dials, MAP_LRU_HASH, struct handshake, struct dial, 8192, 0);
 HASH(older_ends, struct handshake, u64, 65536);
 
 enum switch_name {
-	ANY_PORT, /* NAT may lead any port to Consul, so every caller is noted */
-	AT_ROOT, /* set by Python */
+	CONSUL_HERE, /* NAT may then lead any port to it, so every caller is noted */
+	AT_ROOT,
 	SWITCHES,
 };
+/* Python sets them. */
 MAP(switches, MAP_ARRAY, u32, u32, SWITCHES, 0);
 
 /* Asks Python to look at a process, or with 0 at the listeners and destinations. */
@@ -34,14 +35,6 @@ INLINE bool is_on(u32 name)
 	u32 *value = bpf_map_lookup_elem(&switches, &name);
 
 	return value && *value;
-}
-
-INLINE void switch_on(u32 name)
-{
-	u32 *value = bpf_map_lookup_elem(&switches, &name);
-
-	if (value)
-		*value = true;
 }
 
 INLINE void tell_python(u32 pid)
@@ -165,8 +158,6 @@ INLINE bool note_listener(struct sock *socket, struct task_struct *task, u32 van
 	listener.vantage = vantage;
 	listener.is_api = flags & WATCHED;
 	mark_port(endpoint.port, LISTENED);
-	if (endpoint.network != settings.network)
-		switch_on(ANY_PORT);
 	return !bpf_map_update_elem(&listeners, &endpoint, &listener, UPDATE_NOEXIST);
 }
 
@@ -186,9 +177,8 @@ INLINE struct listener *listener_of(struct sock *socket, struct endpoint *endpoi
 INLINE void begin_dialling(struct sock *socket)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	u8 flags = port_flags(peer_port(socket));
 
-	if (!(flags & WATCHED) && (settings.ports_given || !(flags & LISTENED || is_on(ANY_PORT))))
+	if (!(port_flags(peer_port(socket)) & WATCHED) && (settings.ports_given || !is_on(CONSUL_HERE)))
 		return;
 	/* What a relay passes on has been counted already, at its own listener. */
 	u32 *vantage = vantage_of(task);
@@ -331,8 +321,6 @@ INLINE void accept(struct sock *socket)
 		listener->is_api = true;
 	if (listener->is_api)
 		admit(&connection);
-	if (!found && listener->is_api)
-		switch_on(ANY_PORT);
 	remember_connection((u64)socket, &connection);
 }
 

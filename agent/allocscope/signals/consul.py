@@ -1,6 +1,5 @@
 """Requests, bytes, connections and latency to Consul, and the sockets that it holds."""
 
-import os
 import re
 from collections.abc import Collection, Mapping
 
@@ -51,9 +50,8 @@ class Consul(CountingProbe):
     def configure(self, probe: BpfObject) -> None:
         host.require_capabilities("CAP_NET_ADMIN")
         self._root = host.cgroup2_root()
-        network = os.stat("/proc/self/ns/net").st_ino
         given = bool(self.settings.consul_ports)
-        probe.set_constants("settings", layouts.SETTINGS.pack(*metrics.DURATION_BOUNDS, given, network))
+        probe.set_constants("settings", layouts.SETTINGS.pack(*metrics.DURATION_BOUNDS, given))
         probe.set_constants("grammar", build_grammar())
 
     def start(self) -> None:

@@ -137,7 +137,9 @@ class ConsulWatch:
         for cgroup_id in self._attached.keys() - wanted.keys():
             self._probe.detach(f"cgroup {cgroup_id}")
             del self._attached[cgroup_id]
-        self._probe.map("switches").put(U32.pack(layouts.AT_ROOT), U32.pack(self._root in wanted.values()))
+        switches = self._probe.map("switches")
+        switches.put(U32.pack(layouts.CONSUL_HERE), U32.pack(bool(self._processes)))
+        switches.put(U32.pack(layouts.AT_ROOT), U32.pack(self._root in wanted.values()))
 
     def placement(self) -> Placement:
         ports: dict[int, bool] = {}

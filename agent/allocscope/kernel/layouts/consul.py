@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from allocscope.kernel.layouts import Layout
 
-SETTINGS = Layout("consul", "settings", duration_bounds="11Q", ports_given="I", network="I")
+SETTINGS = Layout("consul", "settings", duration_bounds="11Q", ports_given="I")
 PORTS = Layout("consul", "ports", flags="65536s")
 ENDPOINT = Layout("consul", "endpoint", address="16s", network="I", port="I")
 LISTENER = Layout("consul", "listener", cgroup="Q", pid="I", vantage="B", is_api="?")
@@ -27,7 +27,7 @@ CONNECTION = Layout("consul", "connection", standing="48s", progress="184s")
 WATCHED, NOT_API = 1, 2
 IN_ITS_CGROUP, AT_CALLERS, AS_RELAY = range(3)
 IGNORED, OPEN, ABANDONED = range(3)
-AT_ROOT = 1
+CONSUL_HERE, AT_ROOT = range(2)
 MAX_STRANGE_REQUESTS = 8
 
 
