@@ -6,6 +6,7 @@ enum { SENT, RECEIVED, ACCEPTED };
 #define COLUMNS 3
 #define MAX_ROWS 16384
 #include "counts.h"
+#include "socket.h"
 
 struct settings {
 	u32 remote; /* the owner of callers that are not on this host */
@@ -13,34 +14,18 @@ struct settings {
 SETTINGS(struct settings settings);
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
-struct in6_addr___tcp {
-	union {
-		u32 u6_addr32[4];
-	} in6_u;
-};
-struct sock_common___tcp {
-	u32 skc_rcv_saddr;
-	u16 skc_dport, skc_family;
-	struct {
-		struct net *net;
-	} skc_net;
-	struct in6_addr___tcp skc_v6_rcv_saddr;
+struct sock_common___flags {
 	unsigned long skc_flags;
-};
-struct inet_sock___tcp {
-	u16 inet_sport;
 };
 struct socket___tcp {
 	short type;
 };
 struct tcp_sock___counters {
-	u32 snd_una, snd_nxt, rcv_nxt;
 	u64 bytes_sent, bytes_retrans, bytes_received;
 };
 #pragma clang attribute pop
 
-enum { ESTABLISHED = 1, SYN_SENT = 2, SYN_RECV = 3, CLOSE = 7, LISTEN = 10 };
-enum { STREAM = 1, PROTOCOL_TCP = 6, PROTOCOL_MPTCP = 262, FAMILY_IPV6 = 10, FIN_RECEIVED = 1 << 1 };
+enum { STREAM = 1, FIN_RECEIVED = 1 << 1 };
 enum { NOMAD_RPC_PORT = 4647, NOMAD_GOSSIP_PORT = 4648 };
 
 struct flow {
@@ -55,8 +40,8 @@ MAP(late_owners, MAP_SK_STORAGE, int, u32, 0, NO_PREALLOC);
 COUNTER(lost_tcp_sockets);
 
 struct endpoint {
-	u64 network;
-	u32 address, port; /* of an IPv6 address, the last word */
+	struct address address;
+	u32 network, port;
 };
 struct listener {
 	u32 owner, sockets;
@@ -65,22 +50,7 @@ HASH(listeners, struct endpoint, struct listener, 16384);
 
 /* The ports on which an agent has listened, each with that agent. Python removes those that are not Nomad's. */
 MAP(agent_ports, MAP_LRU_HASH, u32, u32, 256, 0);
-/* What both ends of a connection know, even across NAT: its sequence numbers, or for an older one its ports. */
-struct ends {
-	u32 callers, agents;
-};
-MAP(api_callers, MAP_LRU_HASH, struct ends, u32, 2048, 0);
-
-INLINE u32 local_port(struct sock *socket)
-{
-	/* skc_num is already cleared when a close is reported. */
-	return __builtin_bswap16(READ(((struct inet_sock___tcp *)socket)->inet_sport));
-}
-
-INLINE u32 peer_port(struct sock *socket)
-{
-	return __builtin_bswap16(READ(((struct sock_common___tcp *)socket)->skc_dport));
-}
+MAP(api_callers, MAP_LRU_HASH, struct handshake, u32, 2048, 0);
 
 INLINE bool is_agents(u32 port)
 {
@@ -90,7 +60,7 @@ INLINE bool is_agents(u32 port)
 INLINE void read_payload(u64 *bytes, u64 address)
 {
 	struct tcp_sock___counters *tcp = TYPED(struct tcp_sock___counters, (void *)address);
-	struct sock_common___tcp *common = TYPED(struct sock_common___tcp, (void *)address);
+	struct sock_common___flags *common = TYPED(struct sock_common___flags, (void *)address);
 	/* The kernel counts the peer's FIN as a byte. */
 	u64 fin = (LOAD(common->skc_flags) & FIN_RECEIVED) != 0, received = LOAD(tcp->bytes_received);
 
@@ -127,13 +97,9 @@ INLINE void charge(struct flow *flow, u64 address)
 
 INLINE struct endpoint endpoint_of(struct sock *socket)
 {
-	struct sock_common___tcp *common = (void *)socket;
-	struct endpoint endpoint = { .address = READ(common->skc_rcv_saddr), .port = local_port(socket) };
+	struct endpoint endpoint = { .network = network_of(socket), .port = local_port(socket) };
 
-	if (FIELD_EXISTS(struct sock_common___tcp, skc_net.net))
-		endpoint.network = (u64)READ(common->skc_net.net);
-	if (FIELD_EXISTS(struct sock_common___tcp, skc_v6_rcv_saddr) && READ(common->skc_family) == FAMILY_IPV6)
-		endpoint.address = READ(common->skc_v6_rcv_saddr.in6_u.u6_addr32[3]);
+	read_address(&endpoint.address, socket, false);
 	return endpoint;
 }
 
@@ -185,41 +151,41 @@ INLINE void forget_listener(struct sock *socket)
 		bpf_map_delete_elem(&listeners, &endpoint);
 }
 
-INLINE void find_caller(struct flow *flow, u32 port, struct ends *ends)
+INLINE void find_caller(struct flow *flow, struct sock *socket)
 {
+	u32 port = local_port(socket);
+
 	if (ROLE_OF(flow->owner) != AGENT || !is_agents(port))
 		return;
-	u32 *caller = bpf_map_lookup_elem(&api_callers, ends);
+	struct handshake handshake = handshake_of(socket, false);
+	u32 *caller = bpf_map_lookup_elem(&api_callers, &handshake);
 	flow->caller = caller ? *caller : settings.remote;
 	flow->port = port;
 }
 
 INLINE void note_caller(struct sock *socket)
 {
-	struct tcp_sock___counters *tcp = (void *)socket;
 	u64 address = (u64)socket;
 	struct flow *flow = is_agents(peer_port(socket)) ? bpf_map_lookup_elem(&flows, &address) : NULL;
 
 	if (!flow)
 		return;
-	struct ends ends = { READ(tcp->snd_una), READ(tcp->rcv_nxt) };
+	struct handshake handshake = handshake_of(socket, true);
 	u32 owner = flow->owner;
-	bpf_map_update_elem(&api_callers, &ends, &owner, UPDATE_ANY);
+	bpf_map_update_elem(&api_callers, &handshake, &owner, UPDATE_ANY);
 }
 
 INLINE void accept(struct sock *socket)
 {
-	struct tcp_sock___counters *tcp = (void *)socket;
 	struct endpoint endpoint = endpoint_of(socket);
 	struct listener *listener = bpf_map_lookup_elem(&listeners, &endpoint);
 
 	if (!listener) {
-		endpoint.address = 0;
+		endpoint.address = (struct address){};
 		listener = bpf_map_lookup_elem(&listeners, &endpoint);
 	}
 	struct flow flow = { .owner = listener ? listener->owner : OTHER_HOST_PROCESSES };
-	struct ends ends = { READ(tcp->rcv_nxt), READ(tcp->snd_nxt) };
-	find_caller(&flow, endpoint.port, &ends);
+	find_caller(&flow, socket);
 	if (flow.caller)
 		add(row_of(flow.caller, flow.port), ACCEPTED, 1);
 	follow_new(socket, &flow);
@@ -255,19 +221,19 @@ int watch_states(u64 *context)
 
 	if (socket->sk_protocol != PROTOCOL_TCP || before == state)
 		return 0;
-	if (state == SYN_SENT) {
+	if (state == TCP_SYN_SENT) {
 		struct flow flow = { .owner = owner_of(bpf_get_current_task_btf()) };
 
 		follow_new(socket, &flow);
-	} else if (state == LISTEN) {
+	} else if (state == TCP_LISTEN) {
 		note_listener(socket, owner_of(bpf_get_current_task_btf()));
-	} else if (state == ESTABLISHED && before == SYN_SENT) {
+	} else if (state == TCP_ESTABLISHED && before == TCP_SYN_SENT) {
 		note_caller(socket);
-	} else if (state == ESTABLISHED && before == SYN_RECV) {
+	} else if (state == TCP_ESTABLISHED && before == TCP_SYN_RECV) {
 		accept(socket);
-	} else if (before == LISTEN && state == CLOSE) {
+	} else if (before == TCP_LISTEN && state == TCP_CLOSE) {
 		forget_listener(socket);
-	} else if (state == CLOSE) {
+	} else if (state == TCP_CLOSE) {
 		close(socket);
 	}
 	return 0;
@@ -300,32 +266,30 @@ int adopt_sockets(struct bpf_iter__task_file *context)
 	if (!socket || READ(((struct socket___tcp *)holder)->type) != STREAM)
 		return 0;
 	/* Go 1.24 and later listen with MPTCP, and accept plain TCP sockets from callers that lack it. */
-	bool listens = socket->__sk_common.skc_state == LISTEN;
+	bool listens = socket->__sk_common.skc_state == TCP_LISTEN;
 	if (socket->sk_protocol != PROTOCOL_TCP && !(listens && socket->sk_protocol == PROTOCOL_MPTCP))
 		return 0;
 	u64 address = (u64)socket;
-	u32 owner = owner_of(task), port = local_port(socket), peer = peer_port(socket);
+	u32 owner = owner_of(task);
 	if (listens) {
 		/* Of several holders the youngest serves it, as after socket activation. */
 		note_listener(socket, owner);
 		return 0;
 	}
-	if (socket->__sk_common.skc_state == CLOSE)
+	if (socket->__sk_common.skc_state == TCP_CLOSE)
 		return 0;
-	struct ends as_caller = { port, peer }, as_agent = { peer, port };
-	if (is_agents(peer))
-		bpf_map_update_elem(&api_callers, &as_caller, &owner, UPDATE_ANY);
 	struct flow *known = bpf_map_lookup_elem(&flows, &address);
 	if (known) {
+		note_caller(socket);
 		if (!known->caller || known->caller == settings.remote)
-			find_caller(known, port, &as_agent);
+			find_caller(known, socket);
 		return 0;
 	}
 	struct flow flow = { .owner = owner };
 	read_payload(flow.charged, address);
 	follow(socket, &flow);
 	/* It may have closed in between, with no entry to delete. */
-	if (socket->__sk_common.skc_state == CLOSE)
+	if (socket->__sk_common.skc_state == TCP_CLOSE)
 		bpf_map_delete_elem(&flows, &address);
 	return 0;
 }
