@@ -41,7 +41,16 @@ struct dentry {
 	struct inode *d_inode;
 	struct super_block *d_sb;
 };
+struct vfsmount {
+	struct dentry *mnt_root;
+};
+struct mount {
+	struct mount *mnt_parent;
+	struct dentry *mnt_mountpoint;
+	struct vfsmount mnt;
+};
 struct path {
+	struct vfsmount *mnt;
 	struct dentry *dentry;
 };
 struct file {
@@ -71,7 +80,7 @@ struct percpu_counter {
 	s64 count;
 };
 struct mm_struct {
-	unsigned long arg_start, arg_end;
+	unsigned long arg_start, arg_end, env_start, env_end;
 	struct percpu_counter rss_stat[4];
 };
 /* Before Linux 6.2. */

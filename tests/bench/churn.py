@@ -18,12 +18,11 @@ from tests.lab.support import wait_for
 
 WAVE = 25
 SCRAPE_SECONDS = 15
-SCRIPT = f"{loads.SHELL_SCAN}; {loads.SHELL_SCAN}; cat /proc/1/comm; sync local"
+SCRIPT = f"{loads.SHELL_SCAN}; {loads.SHELL_SCAN}; sync local"
 # What each allocation does, by role.
 EXPECTED = {
     ("task_starts_total", "task"): 1,
     ("proc_scans_total", "task"): 2,
-    ("proc_opens_total", "task"): 1,
     ("fsyncs_total", "task"): 1,
 }
 
@@ -76,6 +75,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--allocations", type=int, default=3000)
     parser.add_argument("--minutes", type=float, default=20, help="spread them over this time")
+    parser.add_argument("--no-expiry", action="store_true", help="do not wait for the series to expire")
     args = parser.parse_args()
     waves = args.allocations // WAVE
     with Lab() as lab:
@@ -90,10 +90,13 @@ def main():
         starts_expire_at = time.monotonic() + RESTART_LOOP_SECONDS
         cluster.client.request("/v1/client/gc")
         cluster.server.request("/v1/system/gc", method="PUT")
-        # The agent reads a long list of allocations again only after a long pause.
-        wait_for(watch.all_have_expired, "the allocations to expire", timeout=20 * 60, interval=0)
-        watch.sleep_until(max(time.monotonic(), starts_expire_at) + TRIM_SECONDS + SCRAPE_SECONDS)
-        watch.note("expired", scrape := watch.agent.scrape())
+        watch.agent.expect(0, "allocations", state="live")
+        watch.note("collected", scrape := watch.agent.expect(0, "allocations", state="terminal"))
+        if not args.no_expiry:
+            # The agent reads a long list of allocations again only after a long pause.
+            wait_for(watch.all_have_expired, "the allocations to expire", timeout=20 * 60, interval=0)
+            watch.sleep_until(max(time.monotonic(), starts_expire_at) + TRIM_SECONDS + SCRAPE_SECONDS)
+            watch.note("expired", scrape := watch.agent.scrape())
     print_table(["Time", "Allocations", "Series", "Of them per allocation", "RSS", "Maps"], *watch.rows)
     totals = [
         [name, role, scrape.sum(f"job_{name}", nomad_job="churn", role=role), each * waves * WAVE]

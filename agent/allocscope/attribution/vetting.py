@@ -43,7 +43,6 @@ class Vetting:
         self, procfs: ProcFs, unnamed: Unnamed, driver_connections: Callable[[], Iterable[tuple[int, ...]]]
     ) -> None:
         self.procfs = procfs
-        self.core_hertz: int | None = None
         # The allocation and the core clock of each executor that states one, until they are taken.
         self.executor_clocks: deque[tuple[str, int]] = deque(maxlen=_MAX_CLOCKS)
         self._unnamed = unnamed
@@ -129,7 +128,6 @@ class Vetting:
         if directory and len(self._alloc_dirs) < _MAX_ALLOC_DIRS:
             self._alloc_dirs.add(_file(directory))
         if argument.core_hertz:
-            self.core_hertz = argument.core_hertz
             self.executor_clocks.append((path.alloc_id, argument.core_hertz))
         return Owner("executor", path.alloc_id, path.task)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from allocscope.attribution.registry import Registry
 from allocscope.inventory.allocation_metrics import AllocationMetrics
 from allocscope.inventory.api_nodes import ApiNodes
+from allocscope.inventory.chroots import Chroots
 from allocscope.inventory.clients import Clients, CoreClocks
 from allocscope.inventory.coverage import Coverage
 from allocscope.inventory.poller import ApiAccess
@@ -24,7 +25,7 @@ _NEED_ALLOCATIONS = (
     *(metrics.CPU_RESERVED, metrics.MEMORY_RESERVED, metrics.MEMORY_MAX, metrics.DISK_RESERVED),
     *(metrics.TASK_MEASURED, metrics.TASK_UNMEASURED, metrics.TASK_NEVER_STARTED, metrics.TASK_RESTARTS),
     *(metrics.TEMPLATE_CONSUL_CALLS, metrics.LINGERING_CONSUL_CALLS, metrics.ALLOC_CONSUL_WATCH_INFO),
-    *(metrics.ALLOCATIONS, metrics.ENDED_ALLOCATIONS),
+    *(metrics.ALLOCATIONS, metrics.ENDED_ALLOCATIONS, metrics.CHROOT_BUILDS, metrics.CHROOT_SECONDS),
 )
 
 
@@ -53,6 +54,7 @@ class Inventory:
         self._clients, self._clocks = Clients(ledger), CoreClocks(ledger, core_mhz)
         self._allocations = AllocationMetrics(ledger, self._roster, self._clocks, meta_keys)
         self._coverage = Coverage(registry, self._roster)
+        self._chroots = Chroots(registry, timing.wall_clock)
         access = ApiAccess(settings, meta_keys, Complaints(ledger.clock), timing, ledger.clock)
         self._files = StateFiles(meta_keys, access.complaints, ledger.clock, timing, read=statedb)
         self._api = ApiNodes(access, evals=evals, address_is_set=bool(environ.get("NOMAD_ADDR")))
@@ -82,6 +84,7 @@ class Inventory:
                     if each.node_id == poller.node_id
                 )
         self._coverage.publish(roster_changed=changed, measuring=measuring)
+        self._chroots.publish(roster.named, roster_changed=changed)
         self._api.publish(ledger)
 
     def expect_allocation(self) -> None:

@@ -49,7 +49,7 @@ class Roster:
         if allocation:
             self._stored[alloc_id] = allocation
         else:
-            self._depart(alloc_id, self._stored.pop(alloc_id, None))
+            self._depart(alloc_id, _final(self._stored.pop(alloc_id, None), self._listed(alloc_id)))
 
     def take_lists(self, lists: list[ApiList]) -> None:
         if lists == self.lists:
@@ -63,7 +63,7 @@ class Roster:
         # The API still lists an allocation that state.db held for too short a time to be read.
         for alloc_id, allocation in self._only_counted():
             if departed := self._departed.get(alloc_id):
-                departed.allocation = departed.allocation or allocation
+                departed.allocation = _final(departed.allocation, allocation)
             elif alloc_id not in self._stored and min(allocation.ended, default=0) > lately:
                 self._depart(alloc_id, allocation)
 
@@ -96,8 +96,7 @@ class Roster:
         """
         if alloc_id not in self.present:
             if alloc_id not in self._departed:
-                listed = (each[alloc_id] for each, _ in self.lists if alloc_id in each)
-                self._depart(alloc_id, next(listed, None))
+                self._depart(alloc_id, self._listed(alloc_id))
             self._departed[alloc_id].wanted_at = self._clock()
         return self.since_end(alloc_id, task)
 
@@ -126,6 +125,9 @@ class Roster:
             self._stored = dict(self._stored.items())
         self._noticed = {key: at for key, at in self._noticed.items() if key[0] in self.named}
 
+    def _listed(self, alloc_id: str) -> Allocation | None:
+        return next((each[alloc_id] for each, _ in self.lists if alloc_id in each), None)
+
     def _only_counted(self) -> Iterator[tuple[str, Allocation]]:
         return (each for listed, names in self.lists if not names for each in listed.items())
 
@@ -135,3 +137,8 @@ class Roster:
         self._changed |= allocation is not None
         now = self._clock()
         self._departed[alloc_id] = _Departed(allocation, now, now)
+
+
+def _final(stored: Allocation | None, listed: Allocation | None) -> Allocation | None:
+    """The client may delete an allocation before its end has been read, which the servers then know."""
+    return listed if not stored or (stored.live and listed and not listed.live) else stored

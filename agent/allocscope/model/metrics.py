@@ -123,7 +123,8 @@ TASK_NEVER_STARTED = _owned(
 TASK_RESTARTS = _owned(
     "task_restarts_total",
     "counter",
-    "Restarts that Nomad recorded; cause is exit, failed_start, check, template, operator or other.",
+    "Restarts that Nomad recorded; cause is exit, failed_start, executor_lost, check, template, operator"
+    " or other.",
     "cause",
 )
 TEMPLATE_CONSUL_CALLS = _owned(
@@ -139,13 +140,14 @@ LINGERING_CONSUL_CALLS = _owned(
     by=TASK_LABELS,
 )
 TEMPLATE_RENDERS = _owned(
-    "template_renders_total", "counter", "Templates that the agent rendered for a task."
+    "template_renders_total", "counter", "Templates that the agent rendered for a task.", probe="agentwork"
 )
 ARTIFACT_DOWNLOADS = _owned(
-    "artifact_downloads_total", "counter", "Downloads of an artifact that the agent began for a task."
+    "artifact_downloads_total", "counter", "Downloads that the agent began for a task.", probe="agentwork"
 )
-CHROOT_FILES = _owned(
-    "chroot_files_total", "counter", "Files that the agent linked or copied into a task's chroot."
+CHROOT_BUILDS = _owned("chroot_builds_total", "counter", "Chroots that the agent built for a task.")
+CHROOT_SECONDS = _owned(
+    "chroot_build_seconds_total", "counter", "Time that the agent took to build them.", unit="seconds"
 )
 TASK_STARTS = _owned("task_starts_total", "counter", "Task starts, restarts included.")
 TASK_LOOP_STARTS = _owned("task_loop_starts_total", "counter", "Starts of a task that is in a restart loop.")

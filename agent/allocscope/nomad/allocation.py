@@ -11,7 +11,12 @@ import msgspec
 from msgspec import Struct
 
 from allocscope.model.owner import Job
-from allocscope.nomad.task_events import RestartCause, last_restart_cause, only_failed_to_start
+from allocscope.nomad.task_events import (
+    RestartCause,
+    directory_begun_at,
+    last_restart_cause,
+    only_failed_to_start,
+)
 from allocscope.nomad.templates import ConsulCalls
 from allocscope.nomad.wire import (
     ENDED_SOMETIME,
@@ -30,6 +35,7 @@ from allocscope.nomad.wire import (
 )
 
 JOB_TYPES = ("service", "batch", "system", "sysbatch")
+CHROOT_DRIVERS = ("exec", "java")
 MAX_META_CHARACTERS = 256
 # The block whose `health_check` has the agent poll Consul for an allocation, if it does.
 HealthPoll = Literal["", "deployment", "migrate"]
@@ -49,6 +55,7 @@ class Task(NamedTuple):
     cores: int = 0
     memory_max_mib: int = 0
     driver: str = ""
+    uses_vault: bool = False
     consul_calls: int = 0
     # It has a template that comes from a file, and so may hold calls that are not counted.
     has_template_file: bool = False
@@ -69,6 +76,7 @@ class TaskState(NamedTuple):
     never_started: bool = False
     restarts: int = 0
     restart_cause: RestartCause = "other"
+    chroot_begun_at: float = 0
 
 
 class Allocation(Struct, frozen=True, gc=False):
@@ -120,7 +128,7 @@ class Digester:
         undecided = live and wire.DesiredStatus == "run" and (health is None or health.Healthy is None)
         return Allocation(
             spec,
-            _shared(tuple(map(self._state, own))),
+            _shared(tuple(map(self._state, spec.tasks, own))),
             ended,
             live,
             _health_poll(wire, job, group, own) if undecided else "",
@@ -145,19 +153,21 @@ class Digester:
             sizes = cpu.CpuShares, memory.MemoryMB, len(cpu.ReservedCores or ()), max(memory.MemoryMaxMB, 0)
         else:
             sizes = (reserved.CPU, reserved.MemoryMB, 0, 0) if reserved else (0, 0, 0, 0)
+        kept = Task(task.Name, *sizes, task.Driver, task.Vault is not None)
         if not task.Templates:
-            return Task(task.Name, *sizes, task.Driver)
+            return kept
         watching = [each for each in task.Templates if not each.Once]
         from_file = any(each.SourcePath for each in watching)
-        return Task(task.Name, *sizes, task.Driver, self._consul_calls.count(watching), from_file)
+        return kept._replace(consul_calls=self._consul_calls.count(watching), has_template_file=from_file)
 
-    def _state(self, state: WireTaskState) -> TaskState:
-        running = state.State == "running"
-        if not (state.Events and (state.Restarts or state.Failed)):
+    def _state(self, task: Task, state: WireTaskState) -> TaskState:
+        running, has_chroot = state.State == "running", task.driver in CHROOT_DRIVERS
+        if not (state.Events and (state.Restarts or state.Failed or has_chroot)):
             return TaskState(running)
         events = self._decode_events(state.Events) or ()
         never_started = not unix_time(state.StartedAt) and only_failed_to_start(events)
-        return TaskState(running, never_started, state.Restarts, last_restart_cause(events))
+        begun_at = directory_begun_at(events) if has_chroot else 0
+        return TaskState(running, never_started, state.Restarts, last_restart_cause(events), begun_at)
 
     def _meta(self, job: WireJob, group: WireGroup) -> tuple[str, ...]:
         values = self._no_meta

@@ -47,3 +47,9 @@ def last_restart_cause(events: Sequence[WireEvent]) -> RestartCause:
 def only_failed_to_start(events: Sequence[WireEvent]) -> bool:
     kinds = {event.Type for event in events}
     return not kinds.isdisjoint(_FAILED_STARTS) and kinds.isdisjoint(("Started", "Terminated"))
+
+
+def directory_begun_at(events: Sequence[WireEvent]) -> float:
+    """The Unix time at which the agent began to build the task's directory; 0 if no event tells."""
+    begun = (each.Time for each in events if b"Building Task Directory" in bytes(each.Message))
+    return next(begun, 0) / 1e9

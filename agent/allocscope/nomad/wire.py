@@ -39,6 +39,7 @@ class WireService(Struct, gc=False):
 class WireTask(Struct, gc=False):
     Name: str
     Driver: str = ""
+    Vault: Present | None = None
     Templates: list[WireTemplate] | None = None
     Services: list[WireService] | None = None
 
@@ -106,6 +107,7 @@ class WireEvent(Struct, gc=False):
     """Its texts can quote a task's command, so they are only searched for Nomad's fixed phrases."""
 
     Type: str = ""
+    Time: int = 0
     Message: Raw = Raw()
     RestartReason: Raw = Raw()
     DisplayMessage: Raw = Raw()

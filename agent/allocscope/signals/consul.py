@@ -7,7 +7,7 @@ from allocscope.attribution.ledger import Account
 from allocscope.attribution.rows import Fanout, Sink
 from allocscope.kernel import host
 from allocscope.kernel.bpf import BpfObject
-from allocscope.kernel.layouts import U32
+from allocscope.kernel.layouts import U32, c_string
 from allocscope.kernel.layouts import consul as layouts
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
@@ -55,7 +55,9 @@ class Consul(CountingProbe):
         probe.set_constants("grammar", build_grammar())
 
     def start(self) -> None:
-        self.owners.interned["agent"] = (self.probe.map("served_allocs"), _served)
+        self.owners.interned.append(
+            ("agent", self.probe.map("served_allocs"), lambda key: _served(c_string(key)))
+        )
         self._adopt_checks()
         self.watch.start()
 
@@ -109,12 +111,17 @@ class Consul(CountingProbe):
         """Sockets outlive processes, and a check's next update may be minutes away."""
         identities = self.registry.identities
         running = {
-            owner.alloc_id for identity in identities.values() if (owner := identity.owner) and owner.task
+            owner.alloc_id
+            for identity in identities.values()
+            if (owner := identity.owner) and owner.task and owner.role != "agent"
         }
         served = [
             owner_id
             for owner_id, identity in identities.items()
-            if identity.owner and identity.owner.role == "agent" and identity.owner.alloc_id in running
+            if (owner := identity.owner)
+            and owner.role == "agent"
+            and owner.alloc_id in running
+            and not owner.task
         ]
         return [*self._sockets.callers, *served]
 

@@ -18,7 +18,7 @@ from allocscope.attribution.unnamed import Unnamed
 from allocscope.attribution.vetting import Vetting
 from allocscope.kernel.bpf import Map
 from allocscope.kernel.descriptors import pidfd_open
-from allocscope.kernel.layouts import U32, U64, c_string
+from allocscope.kernel.layouts import U32, U64
 from allocscope.kernel.layouts import owners as layouts
 from allocscope.kernel.layouts.owners import Announcement, Process
 from allocscope.kernel.loader import Loader
@@ -67,8 +67,8 @@ class Owners:
         self._correction_due = False
         self._last_correction = -math.inf
         self._second_try_at = math.inf
-        # Other probes' tables in which the kernel gives ids to names, by the role of those ids.
-        self.interned: dict[Role, tuple[Map, Callable[[str], Owner | None]]] = {}
+        # Other probes' tables in which the kernel gives ids to names, with the role of those ids.
+        self.interned: list[tuple[Role, Map, Callable[[bytes], Owner]]] = []
         registry.on_unknown = self._explain
         probe.map("start_time").put(U32.pack(0), U64.pack(time.monotonic_ns()))
         probe.attach("classify", "inherit")
@@ -76,10 +76,6 @@ class Owners:
     def adopt_older_processes(self) -> None:
         self._adopt(everything=True)
         self._second_try_at = math.inf
-
-    @property
-    def core_hertz(self) -> int | None:
-        return self._vetting.core_hertz
 
     def agent_pids(self) -> list[int]:
         """The Nomad agents that are running."""
@@ -213,11 +209,11 @@ class Owners:
             return
         # The announcement may have come since the ring was last emptied.
         self._name_announced()
-        if role in self.interned and not self._registry.owner(owner_id):
-            table, make_owner = self.interned[role]
-            for key, (known_id,) in table.items(U32):
-                if not self._registry.owner(known_id) and (owner := make_owner(c_string(key))):
-                    self._registry.name(known_id, owner).release = partial(table.delete, key)
+        for table_role, table, owner_of in self.interned:
+            if table_role == role and not self._registry.owner(owner_id):
+                for key, (known_id,) in table.items(U32):
+                    if not self._registry.owner(known_id):
+                        self._registry.name(known_id, owner_of(key)).release = partial(table.delete, key)
         identity = self._registry.identities[owner_id]
         if identity.owner is None and not identity.pid:
             self._doubted.add(owner_id)

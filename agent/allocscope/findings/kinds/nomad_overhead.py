@@ -19,9 +19,7 @@ CORES = Limit("cores", 0.5, "cores that they use at least, beyond what starting 
 HOST_CPU = Limit("host-cpu", 0.05, "of the host's CPUs that they use at least")
 HOST_MEMORY = Limit("host-memory", 0.0625, "of the host's memory that they hold at least")
 API_BYTES = Limit("api-bytes", 2_000_000, "bytes a second that callers exchange with a busy agent's HTTP API")
-CHROOT_FILES = Limit(
-    "chroot-files", 300, "files a second that the agent puts into the chroots of batch tasks"
-)
+CHROOTS = Limit("chroots", 0.01, "of its time that the agent spends on large chroots for batch tasks")
 
 _LEAST_BYTES = 2**29
 # Memory that Nomad holds does harm once it is this much of the host's, or once no more than this is
@@ -30,8 +28,10 @@ _SCARCE = 0.25
 _START_SECONDS, _ROUTINE_STARTS = 1, 20
 # Callers of the API or chroots are a finding from this much CPU in the agent.
 _BUSY_AGENT_CORES = 0.2
-# What an agent spends on them, to share its CPU time out: for a byte, a connection and a file in a chroot.
-_BYTE_SECONDS, _CONNECTION_SECONDS, _FILE_SECONDS = 1e-7, 1e-3, 1e-4
+# What an agent spends on them, to share its CPU time out: for a byte and a connection.
+_BYTE_SECONDS, _CONNECTION_SECONDS = 1e-7, 1e-3
+# A quicker build may have been mostly a wait for the disk or the CPU.
+_LARGE_CHROOT_SECONDS = 0.5
 
 _CALLERS = Advice(
     "The culprits keep calling the agent's HTTP API, as a loop around 'nomad alloc logs' or a poller does.",
@@ -59,7 +59,7 @@ class _Work(NamedTuple):
 
     api_bytes: dict[Owner, float]
     connections: dict[Owner, float]
-    chroot_files: dict[Owner, float]
+    chroot_seconds: dict[Owner, float]
 
     @classmethod
     def of(cls, window: Window) -> "_Work":
@@ -68,7 +68,11 @@ class _Work(NamedTuple):
             exchanged[owner] = exchanged.get(owner, 0) + sent
         exchanged.pop(AGENT, None)
         opened = window.rate(metrics.API_CONNECTIONS_OPENED).without(role="agent").by_owner()
-        return cls(exchanged, opened, as_tasks(window.rate(metrics.CHROOT_FILES).by_owner()))
+        builds = as_tasks(window.rate(metrics.CHROOT_SECONDS).by_owner())
+        large = {
+            task: rate for task, rate in builds.items() if rate * window.seconds >= _LARGE_CHROOT_SECONDS
+        }
+        return cls(exchanged, opened, large)
 
     @property
     def calls(self) -> dict[Owner, float]:
@@ -93,9 +97,9 @@ def rule(inquiry: Inquiry) -> Finding | None:
     if cores.get("agent", 0) >= _BUSY_AGENT_CORES:
         cpu_excess = max(cpu_excess, sum(work.api_bytes.values()) / inquiry.limit(API_BYTES))
     brief = (
-        n for task, n in work.chroot_files.items() if "batch" in window.allocation(task.alloc_id).job_type
+        n for task, n in work.chroot_seconds.items() if "batch" in window.allocation(task.alloc_id).job_type
     )
-    chroot_excess = sum(brief) / inquiry.limit(CHROOT_FILES)
+    chroot_excess = sum(brief) / inquiry.limit(CHROOTS)
     host_memory = window.now(metrics.HOST_MEMORY).total()
     memory_excess = _nomads(memory) / max(
         inquiry.limit(HOST_MEMORY) * host_memory, _LEAST_BYTES, memory.get("task", 0) * inquiry.limit(TASKS)
@@ -142,8 +146,7 @@ def _busy(
     own = cores.pop(AGENT, 0)
     # The agent's own time goes to those for whom it is seen to work, if that work is enough to explain it.
     calls = inquiry.reaching(work.calls, own / 20)
-    files = {task: rate * _FILE_SECONDS for task, rate in work.chroot_files.items()}
-    files = files if chroots else inquiry.reaching(files, own / 20)
+    files = work.chroot_seconds if chroots else inquiry.reaching(work.chroot_seconds, own / 20)
     seen = sum(calls.values()) + sum(files.values())
     loads = dict(cores) if seen else cores | {AGENT: own}
     for owner, cost in (*calls.items(), *files.items()):
@@ -153,7 +156,7 @@ def _busy(
     def describe(of: Summer[Owner]) -> str:
         parts = (
             f"{size(of(work.api_bytes))}/s with the API" if of(calls) else "",
-            f"{number(of(work.chroot_files) * window.seconds)} files into chroots" if of(files) else "",
+            f"{number(of(work.chroot_seconds) * window.seconds)} s building chroots" if of(files) else "",
             of_a_core(of(cores)) if of(cores) >= of(loads) / 10 else "",
         )
         return ", ".join(filter(None, parts))
@@ -241,7 +244,7 @@ KIND = Kind(
     "nomad-overhead",
     "Nomad's own processes cost much",
     {"cpu": "They use much CPU, or the agent is kept busy.", "memory": "They hold much memory."},
-    (TASKS, CORES, HOST_CPU, HOST_MEMORY, API_BYTES, CHROOT_FILES),
+    (TASKS, CORES, HOST_CPU, HOST_MEMORY, API_BYTES, CHROOTS),
     rule,
     needs=(metrics.HOST_MEMORY, metrics.CPU_SECONDS, metrics.MEMORY_ANON),
     alert_after="30m",
