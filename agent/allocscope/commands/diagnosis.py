@@ -1,6 +1,7 @@
 """A verdict as text and as JSON."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rich.cells import cell_len
 
@@ -84,7 +85,8 @@ def as_lines(window: Window, verdict: Verdict, *, every_culprit: bool) -> Iterat
             yield from _consequence(f"{severity} {styled(kind, BOLD)}", finding, width, every_culprit)
         else:
             yield from ("", f"{severity} {styled(kind, BOLD)}")
-            yield from finding_lines(finding, width, every_culprit)
+            said = verdict.headline.endswith(finding.headline)
+            yield from finding_lines(replace(finding, headline="") if said else finding, width, every_culprit)
 
     yield ""
     yield from closing_lines(verdict, width, every_culprit)
@@ -103,11 +105,12 @@ def closing_lines(verdict: Verdict, width: int, every_culprit: bool) -> Iterator
 
 
 def finding_lines(finding: Finding, width: int, every_culprit: bool) -> Iterator[str]:
-    yield from wrapped(f"{finding.headline} {finding.summary}", width, "  ")
+    yield from wrapped(f"{finding.headline} {finding.summary}".lstrip(), width, "  ")
     for line in finding.evidence:
         yield from wrapped(line, width, "  - ")
     groups = {"CULPRIT": finding.culprits, "SUSPECT": finding.suspects, "VICTIM": finding.victims}
-    yield from _table(groups, width, every_culprit)
+    # Where each job has a trouble of its own, there is no whole to have a share of.
+    yield from _table(groups, width, every_culprit, shares=not finding.each_job)
     for advice in finding.advice:
         yield from labelled("  Cause", advice.cause, width, BOLD)
         yield from labelled("  Remedy", advice.remedy, width, BOLD)
@@ -128,7 +131,9 @@ def labelled(label: str, text: str, width: int, style: str) -> list[str]:
     return [styled(label, style) + first.removeprefix(label), *rest]
 
 
-def _table(groups: dict[str, Sequence[Party]], width: int, every_culprit: bool) -> Iterator[str]:
+def _table(
+    groups: dict[str, Sequence[Party]], width: int, every_culprit: bool, *, shares: bool
+) -> Iterator[str]:
     """A row for each job. Under it stand its PIDs, or with `every_culprit` a row for each of its owners."""
     # A row is its cells, with a style, or a line of prose.
     rows: list[tuple[tuple[str, ...], str] | str] = []
@@ -142,11 +147,11 @@ def _table(groups: dict[str, Sequence[Party]], width: int, every_culprit: bool) 
             elif len(party.members) > 1 and (pids := _pids(party)):
                 rows.append(pids)
         if rest := parties[len(shown) :]:
-            rows.append(
-                f"and {len(rest):,} more with {sum(each.share for each in rest):.0%}; --all lists them"
-            )
+            share = f" with {sum(each.share for each in rest):.0%}" * shares
+            rows.append(f"and {len(rest):,} more{share}; --all lists them")
     table = [row[0] for row in rows if not isinstance(row, str)]
     widths = [max((cell_len(printable(cells[column])) for cells in table), default=0) for column in range(6)]
+    widths[1] *= shares
     widths[0] = min(widths[0], max(16, width - 12 - sum(widths[1:])))
     room = width - 12 - sum(widths[:5])
     for row in rows:
@@ -154,7 +159,7 @@ def _table(groups: dict[str, Sequence[Party]], width: int, every_culprit: bool) 
             yield from (styled(line, DIM) for line in wrapped(row, width, "    "))
             continue
         (*cells, evidence), style = row
-        line = "  " + "  ".join(map(fit, cells, widths))
+        line = "  " + "  ".join(fit(cell, room) for cell, room in zip(cells, widths, strict=False) if room)
         if style:
             yield styled(line.rstrip(), style)
         elif len(evidence) <= room:

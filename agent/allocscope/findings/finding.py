@@ -89,6 +89,8 @@ class Finding:
     seconds_left: float | None = None
     # The kind of another finding, of which this one is a consequence.
     part_of: str | None = None
+    # As its kind has it.
+    each_job: bool = False
 
     def __post_init__(self) -> None:
         self.headline = self.headline[:1].upper() + self.headline[1:]

@@ -59,7 +59,7 @@ def judge(window: Window, limits: Mapping[tuple[str, str], float] | None = None)
             continue
         # What a probe counted before it went down still happened, so its rule runs all the same.
         if finding := _apply(kind, tuning.inquiry(window, kind)):
-            found[name] = finding
+            found[name] = replace(finding, each_job=kind.each_job)
         elif reason := _why_unknown(kind, window):
             unknown[name] = reason
         else:

@@ -23,6 +23,8 @@ MOST_JOBS = 10
 # Of a load on the whole node, the first culprit gets one, and those with this share.
 NOTABLE_SHARE = 0.2
 
+# A new agent's heap is smaller than it will ever be again.
+_SETTLING_SECONDS = 120
 _FLOOR_SECONDS = 1800
 _GROWTH_SECONDS = 6 * 3600
 
@@ -112,12 +114,13 @@ class _MemoryFloors:
 
     def __init__(self) -> None:
         self._lows: deque[_Low] = deque()
-        self._pids: list[str] = []
+        self._pids: list[str] | None = None
+        self._settled_at = 0.0
 
     def note(self, window: Window, now: float) -> None:
         lows, pids = self._lows, sorted(window.now(metrics.CLIENT_INFO).by("pid"))
         if pids != self._pids:
-            self._pids = pids
+            self._pids, self._settled_at = pids, now + _SETTLING_SECONDS
             lows.clear()
         memory = min(
             values(sample, metrics.MEMORY_ANON, node=True).where(role="agent").total()
@@ -129,8 +132,9 @@ class _MemoryFloors:
             now - lows[0].time > _GROWTH_SECONDS + _FLOOR_SECONDS or live > 1.25 * lows[0].allocations + 10
         ):
             lows.popleft()
-        if memory:
-            lows.append(_Low(now, memory, live))
+        if memory and now >= self._settled_at:
+            before = values(window.first, metrics.ALLOCATIONS).where(state="live").total()
+            lows.append(_Low(now, memory, min(before, live)))
 
     def compared(self) -> tuple[Rows, float]:
         """The earliest and the latest floor, and the seconds between them."""

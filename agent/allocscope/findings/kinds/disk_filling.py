@@ -8,7 +8,7 @@ from allocscope.findings.versions import forget_ended_allocations
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
 from allocscope.model.owner import Owner
-from allocscope.model.units import duration, number, size
+from allocscope.model.units import number, size
 from allocscope.model.window import Window, values
 
 HOURS = Limit("hours", 1, "hours until a disk under Nomad's directories is full, at a steady pace")
@@ -82,7 +82,7 @@ def _growing(inquiry: Inquiry) -> Finding | None:
         _severity(seconds),
         "ephemeral-disk" if overrunning else "growing",
         limit / max(seconds, 1),
-        f"{who(culprits, 'something')} will fill the disk in {duration(seconds)}.",
+        f"{who(culprits, 'something')} is filling the disk.",
         f"{device} loses {size(pace)} a second, and has {size(seconds * pace)} left."
         + time_left(seconds, "it is full"),
         [_OVERRUN if overrunning else _GROWING if writers else _UNEXPLAINED],
@@ -106,9 +106,7 @@ def _losing_inodes(inquiry: Inquiry) -> Finding | None:
         _severity(seconds),
         "inodes",
         3600 * inquiry.limit(HOURS) / max(seconds, 1),
-        f"The disk runs out of inodes in {duration(seconds)}"
-        + f", possibly by {who(suspects)}" * bool(suspects)
-        + ".",
+        "The disk is running out of inodes" + f", possibly by {who(suspects)}" * bool(suspects) + ".",
         f"{device} gains {number(pace)} files a second.{time_left(seconds, 'no file can be made')}",
         [
             Advice(

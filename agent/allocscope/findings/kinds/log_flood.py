@@ -40,7 +40,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         ],
         culprits,
         [
-            f"Copying them takes {of_a_core(sum(copying.get(task, 0) for task in loud))}, outside any"
+            f"Copying the logs takes {of_a_core(sum(copying.get(task, 0) for task in loud))}, outside any"
             " reservation"
         ],
     )

@@ -64,7 +64,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
     return Finding(
         "warning",
         causes[worst],
-        near[worst] / inquiry.limit(SHARE),
+        max(1, (1 - inquiry.limit(SHARE)) / max(1 - near[worst], 0.01)),
         f"{who(culprits)} is close to its memory limit.",
         f"{count(len(near), 'task holds', 'tasks hold up to')} {percent(max(near.values()))} of the limit in"
         f" memory that cannot be dropped.{time_left(seconds_left, 'the limit is reached')}",

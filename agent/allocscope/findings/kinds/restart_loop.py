@@ -92,8 +92,8 @@ def rule(inquiry: Inquiry) -> Finding | None:
         causes[0],
         sum(looping.values()) / inquiry.limit(STARTS),
         f"{who(culprits)} keeps restarting.",
-        f"{count(len(looping), 'task keeps', 'tasks keep')} restarting:"
-        f" {count(sum(starts.values()), 'start')} in {duration(window.seconds)}.",
+        f"{count(len(looping), 'task was', 'tasks were')} started"
+        f" {count(sum(starts.values()), 'time')} in {duration(window.seconds)}.",
         [_ADVICE[cause] for cause in causes],
         culprits,
     )

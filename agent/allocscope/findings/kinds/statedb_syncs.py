@@ -57,6 +57,9 @@ def rule(inquiry: Inquiry) -> Finding | None:
 
     changes, routine = _changes(inquiry)
     frequency = inquiry.times_over(syncs - routine, RATE)
+    if not changes:
+        # A short window can hold a snapshot, or the last commits of what came before it.
+        frequency *= min(1, window.seconds / _SNAPSHOT_SECONDS)
     excess = max(frequency, slowness)
     rewritten = window.increase(metrics.STATEDB_REWRITES, node=True).without(cause="task").total()
     if excess < 1 and not (many_ended and rewritten >= inquiry.limit(ENDED)):
@@ -97,7 +100,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
     elif loads:
         headline = f"{who(culprits)} makes Nomad sync state.db again and again."
     else:
-        headline = "The Nomad agent syncs state.db again and again."
+        headline = "The Nomad agent keeps its disk busy."
     return Finding(
         severity_of(excess) if excess >= 1 else "info",
         "ended" if excess < 1 else "rate" if frequency >= 1 else "time",
