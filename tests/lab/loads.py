@@ -1,4 +1,4 @@
-"""The five loads that allocscope exists to find, as Nomad jobs, and tasks that run workload.py."""
+"""The loads that allocscope exists to find, as Nomad jobs, and tasks that run workload.py."""
 
 import json
 from pathlib import Path
@@ -62,3 +62,24 @@ def out_of_memory(job_id="thumbnailer"):
     """A batch task that the OOM killer ends within moments; its allocation fails."""
     task = workload_task("resize", "hold_memory", {"megabytes": 256}, "exec", memory=32)
     return jobs.job(job_id, task, type="batch")
+
+
+def near_memory_limit(job_id="session-cache"):
+    """Holds about 120 of its 128 MB."""
+    source = "import time; kept = b'x' * (116 << 20); time.sleep(86400)"
+    task = jobs.task("cache", [programs.system("python3"), "-ISc", source], "exec", memory=128)
+    return jobs.job(job_id, jobs.with_host_programs(task))
+
+
+def on_one_core(job_id, cpu):
+    """Spins on the first core. Of two such jobs, the one that reserves less `cpu` has to wait."""
+    source = "import os\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\nwhile True: pass"
+    task = jobs.task("main", [programs.system("python3"), "-ISc", source], "exec", cpu=cpu, memory=64)
+    return jobs.job(job_id, jobs.with_host_programs(task))
+
+
+def log_flood(job_id="debug-dump", seconds=20):
+    """A batch task that logs about 10 MB a second for so long."""
+    source = f"import os, time\nfor _ in range({10 * seconds}):\n os.write(1, b'x' * 10**6)\n time.sleep(0.1)"
+    task = jobs.task("dump", [programs.system("python3"), "-ISc", source], "exec", cpu=100, memory=64)
+    return jobs.job(job_id, jobs.with_host_programs(task), type="batch")

@@ -1,4 +1,4 @@
-"""A Nomad client that suffers from all five loads, watched by allocscope and Prometheus."""
+"""A Nomad client that suffers from many loads at once, watched by allocscope and Prometheus."""
 
 import os
 
@@ -15,12 +15,14 @@ CORE_MHZ = 2500
 class Scenario:
     """Starts at once, and returns when every load runs and Prometheus has seen it.
 
-    `jobs` and `allocs` give the job and the allocation ids behind each kind of finding. Nomad 1.3.14 has all
-    five troubles at once. Only the jobs behind "proc-scans" and "terminal-evals" use raw_exec, since each
-    raw_exec executor here scans /proc.
+    `jobs` and `allocs` give the job and the allocation ids behind each kind of finding. Nomad 1.3.14 can have
+    them all at once. Only the jobs behind "proc-scans" and "terminal-evals" use raw_exec, since each raw_exec
+    executor here scans /proc. `before` is called with the scenario before the loads start.
     """
 
-    def __init__(self, lab, finished_allocations=200, progress=lambda step: None):
+    def __init__(
+        self, lab, finished_allocations=200, progress=lambda step: None, before=lambda scenario: None
+    ):
         self.lab = lab
         self.jobs = {
             "terminal-evals": loads.finished_batch(count=finished_allocations),
@@ -29,6 +31,7 @@ class Scenario:
             "cpu-over-reservation": loads.cpu_over_reservation(),
             "cpu-under-reservation": loads.cpu_under_reservation(),
             "statedb-syncs": loads.statedb_syncs(),
+            "memory-near-limit": loads.near_memory_limit(),
         }
         self.allocs = {}
 
@@ -48,6 +51,8 @@ class Scenario:
         self.agent = Allocscope(lab)
         self.prometheus = Prometheus(lab, [scrape_config(self.agent.address)])
         self.wait_for_series("up == 1")
+
+        before(self)
 
         progress("Starting the noisy jobs")
         services = {kind: job for kind, job in self.jobs.items() if kind not in self.allocs}
@@ -74,6 +79,13 @@ class Scenario:
         for _ in range(times):
             self.cluster.set_eligible(False)
             self.cluster.set_eligible(True)
+
+    def starve(self):
+        """This takes a whole core, so it is not among the loads that always run."""
+        self.jobs["cpu-starved"] = loads.on_one_core("checkout", cpu=100)
+        self.jobs["cpu-taker"] = loads.on_one_core("reindex", cpu=500)
+        for kind in ("cpu-starved", "cpu-taker"):
+            self.allocs[kind] = self.cluster.run(self.jobs[kind])
 
     def cause_oom(self):
         """One more OOM kill, in a new allocation of the same job."""

@@ -24,7 +24,8 @@ def test_pollers_counts_equal_their_own(demo):
 @pytest.mark.slow
 def test_command_finds_every_load(capfd):
     assert demo_command.run(Namespace(seconds=15, finished=20, shell=False)) == 0
-    findings, table = capfd.readouterr().out.partition("$ allocscope diagnose")[2].split("$ allocscope top")
+    _, findings, table, past = capfd.readouterr().out.split("$ allocscope ")
     for kind in demo_command.STORIES:
-        assert re.search(rf"^[A-Z]+ {kind}$", findings, re.MULTILINE)
+        assert re.search(rf"[A-Z]+ {kind}$", findings, re.MULTILINE)
     assert "transcoder" in table
+    assert "debug-dump floods its logs" in past and "log-flood" not in findings

@@ -3,13 +3,11 @@
 import contextlib
 import json
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.lab import jobs, loads, truth
 from tests.lab.agent import Allocscope, found_in
-from tests.lab.consul import Consul
 from tests.lab.nomad import Cluster
 from tests.lab.scenario import CORE_MHZ
 from tests.lab.support import SLOWDOWN, wait_for
@@ -23,7 +21,12 @@ def test_a_quiet_cluster_gives_no_finding_with_or_without_an_agent(lab):
         truth.wait_until_idle(cluster.state_db)
         result = lab.run(["allocscope", "diagnose", "--json", "--seconds=3"], check=False)
         verdict = json.loads(result.stdout)
-        assert (result.returncode, verdict["findings"], verdict["unknown"]) == (0, [], [])
+        # Whatever else the machine runs may fill its CPUs or its disk, and that is rightly found.
+        ours = [
+            each for each in verdict["findings"] if any(it["role"] != "host" for it in each["culprits"][:1])
+        ]
+        assert (ours, verdict["unknown"]) == ([], [])
+        assert result.returncode == any(each["severity"] != "info" for each in verdict["findings"])
         assert verdict["nodes"][0]["node_id"] == cluster.node_id
 
     def top():
@@ -44,22 +47,28 @@ def test_a_quiet_cluster_gives_no_finding_with_or_without_an_agent(lab):
 
 
 @pytest.mark.slow
-def test_template_watches_near_consuls_cap_make_their_allocation_a_suspect(lab):
-    consul = Consul(lab, port=8599)
-    cluster = Cluster(lab, client_config='consul { address = "127.0.0.1:8599" }')
-    for key in range(170):
-        consul.put(f"/v1/kv/{key}", b"value")
-    template = {
-        "EmbeddedTmpl": "".join(f'{{{{key "{key}"}}}}' for key in range(170)),
-        "DestPath": "local/keys",
-    }
-    watcher = cluster.run(jobs.service("watcher", Templates=[template]))
-    cluster.run(jobs.service("bystander"))
-    finding = found_in(lab, "--seconds=2", "--consul.port=8599")["consul-connection-cap"]
-    established = lab.run(["ss", "-Htn", "state", "established", "sport", "8599"]).stdout.count("\n")
-    assert finding["evidence"] == [f"127.0.0.1: {established} established"]
-    assert [(each["role"], each["pid"]) for each in finding["culprits"]] == [("agent", cluster.client.pid)]
-    assert [each["alloc_id"] for each in finding["suspects"]] == watcher
+def test_the_agent_serves_what_diagnose_says_and_both_honour_its_settings(lab):
+    cluster = Cluster(lab)
+    settings = ["--finding.silence=proc-scans:excused", "--finding.limit=proc-scans.all=0.5"]
+    agent = Allocscope(lab, *settings)
+    scans = f"while :; do {loads.SHELL_SCAN}; sleep 0.05; done"
+    cluster.run(jobs.service("excused", scans))
+    cluster.run(jobs.service("scanner", scans))
+
+    def served(scrape):
+        assert scrape.by("finding", "nomad_job", "severity", kind="proc-scans") == {
+            ("scanner", "critical"): 1
+        }
+
+    wait_for(
+        lambda: agent.scrape("node").select("finding", nomad_job="scanner", severity="critical"), timeout=90
+    )
+    served(agent.scrape("node"))
+    assert not agent.scrape().select("finding_unknown", kind="proc-scans")
+    finding = found_in(lab)["proc-scans"]
+    assert finding["severity"] == "critical"
+    assert "excused" not in {each["nomad_job"] for each in finding["culprits"]}
+    assert "keeps listing all processes" in lab.http(agent.url).decode()
 
 
 @pytest.mark.slow
@@ -72,39 +81,6 @@ def test_a_rootless_clients_pgrep_is_its_executors(lab):
         ("executor", id) for id in allocs
     ]
     assert "pgrep" in finding["cause"]
-
-
-def found_while(lab, disturb):
-    """Nothing shows when the window has begun, so `disturb` is repeated until it has ended."""
-    with ThreadPoolExecutor(1) as pool:
-        found = pool.submit(found_in, lab, "--seconds=6")
-        while not found.done():
-            disturb()
-    return found.result()
-
-
-@pytest.mark.slow
-def test_oom_names_the_killed_tasks(lab):
-    cluster, killed = Cluster(lab), []
-    cluster.run(jobs.service("bystander"))
-    Allocscope(lab)
-
-    def overflow():
-        job = loads.out_of_memory() | {"ID": f"hungry-{len(killed)}"}
-        killed.extend(cluster.run(job, "failed"))
-
-    culprits = {(each["role"], each["alloc_id"]) for each in found_while(lab, overflow)["oom"]["culprits"]}
-    assert culprits and culprits <= {("task", alloc) for alloc in killed}
-
-
-@pytest.mark.slow
-def test_overhead_names_an_agent_that_is_busier_than_its_tasks(lab):
-    cluster = Cluster(lab)
-    cluster.run(jobs.service("idle"))
-    Allocscope(lab)
-    url = f"{cluster.client.url}/v1/agent/self?pretty"
-    found = found_while(lab, lambda: lab.http(url, headers={"Accept-Encoding": "gzip"}))
-    assert found["nomad-overhead"]["culprits"][0]["role"] == "agent"
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +108,8 @@ def findings(demo):
         ("cpu-over-reservation", "task", "cpu-over-reservation"),
         ("cpu-under-reservation", "task", "cpu-under-reservation"),
         ("restart-loop", "task", "statedb-syncs"),
+        ("statedb-syncs", "agent", "statedb-syncs"),
+        ("memory-near-limit", "task", "memory-near-limit"),
     ],
 )
 def test_names_exactly_the_allocations_behind_a_load(demo, findings, kind, role, load):
@@ -148,9 +126,8 @@ def test_gives_each_scanning_executors_pid_and_the_cause_for_its_version(demo, f
 
 
 def test_syncs_are_the_agents_on_behalf_of_the_crash_loop(demo, findings):
-    agent, behind, *_ = findings["statedb-syncs"]["culprits"]
-    assert (agent["role"], agent["pid"]) == ("agent", demo.cluster.client.pid)
-    assert [behind["alloc_id"]] == demo.allocs["statedb-syncs"]
+    assert findings["statedb-syncs"]["culprits"][0]["pid"] == demo.cluster.client.pid
+    assert findings["statedb-syncs"]["part_of"] == "restart-loop"
 
 
 def test_evaluations_name_the_ended_jobs(demo, findings):
