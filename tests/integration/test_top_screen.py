@@ -1,35 +1,11 @@
 """The live table in a real terminal of 80 columns."""
 
-import subprocess
-
 import pytest
 
-from tests.lab import programs
 from tests.lab.agent import ALLOCSCOPE
-from tests.lab.support import eventually
-from tests.lab.synthetic import BusyHost, serving
-
-
-class Terminal:
-    def __init__(self, socket, command):
-        self._tmux = [programs.system("tmux"), "-u", "-f", "/dev/null", "-S", socket]
-        script = f"unset LINES COLUMNS; trap : INT; {command}; echo exit status $?; read line"
-        self.tmux("new-session", "-d", "-x", "80", "-y", "20", script)
-
-    def tmux(self, *arguments):
-        return subprocess.run([*self._tmux, *arguments], capture_output=True, text=True, check=True).stdout
-
-    def expect(self, text, after=()):
-        """Press keys, and return the screen's lines once it shows the text."""
-        if after:
-            self.tmux("send-keys", *after)
-
-        def shown():
-            screen = self.tmux("capture-pane", "-p")
-            assert text in screen, screen
-            return screen.splitlines()
-
-        return eventually(shown, interval=0.05)
+from tests.lab.recording import MIDNIGHT, Recording, stormy_night
+from tests.lab.synthetic import BusyHost, Host, serving
+from tests.lab.terminal import Terminal
 
 
 @pytest.fixture
@@ -80,3 +56,34 @@ def test_the_table_outlasts_a_failing_and_a_restarted_agent(host, terminal):
     del host.scrape
     terminal.expect("1-15 of")
     terminal.expect("exit status 130", after=["C-c"])
+
+
+def test_keys_step_through_history_and_find_the_storm(tmp_path):
+    stormy_night(tmp_path / "history")
+    flags = f"--history.dir {tmp_path}/history --at {MIDNIGHT + 600}"
+    terminal = Terminal(tmp_path / "tmux", f"TZ=UTC {ALLOCSCOPE} top {flags}")
+    try:
+        terminal.expect("2023-11-15 00:10:00, over 10 s")
+        terminal.expect("00:09:40", after=["[", "["])
+        terminal.expect("00:19:50", after=["]", "}"])
+        assert "00:31:" in terminal.expect("Job checkout@shop keeps Consul busy.", after=["f"])[0]
+        terminal.expect("no later warning", after=["f"])
+        terminal.expect("Skipped", after=["}", "}", "}"])
+        terminal.expect("01:10:10")
+        terminal.expect("01:00:00", after=["["])
+        terminal.expect("01:59:50", after=["="])
+        terminal.expect("00:31:", after=["F"])
+        terminal.expect("History begins here", after=["{"] * 4)
+    finally:
+        terminal.tmux("kill-server")
+
+
+def test_the_live_table_starts_at_once_steps_back_and_returns(tmp_path):
+    with Recording(Host(), tmp_path / "history").run(30) as recording, recording.serving() as url:
+        terminal = Terminal(tmp_path / "tmux", f"TZ=UTC {ALLOCSCOPE} top --agent {url}")
+        try:
+            terminal.expect(", last ")
+            terminal.expect("00:04:50, over 10 s", after=["["])
+            terminal.expect(", last ", after=["]", "]"])
+        finally:
+            terminal.tmux("kill-server")

@@ -48,6 +48,10 @@ def cadvisor():
     return _from_debian("cadvisor", "cadvisor", suite="bullseye")
 
 
+def atop():
+    return _from_debian("atop", "atop")
+
+
 def bpftrace():
     return _from_debian("bpftrace", "bpftrace")
 

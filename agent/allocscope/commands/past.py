@@ -59,7 +59,7 @@ def open_past(args: argparse.Namespace, default_seconds: float) -> Past:
         if args.at is None and args.since is None and not getattr(args, "seconds", None):
             return Past(archive, about.start, about.end, about)
     else:
-        archive = _archive(args)
+        archive = open_archive(args)
     return Past(archive, *span(args, archive.now, default_seconds), about)
 
 
@@ -96,7 +96,7 @@ def refuse_two_sources(args: argparse.Namespace) -> None:
         raise UserError(f"{' and '.join(sources)} name different sources", "give one")
 
 
-def _archive(args: argparse.Namespace) -> Archive:
+def open_archive(args: argparse.Namespace) -> Archive:
     if not args.history_directory:
         try:
             return Agent.from_arguments(args).archive()

@@ -30,7 +30,7 @@ RATES = {
     "proc_scans_per_second": (metrics.PROC_SCANS,),
 }
 # The agent serves these for every live owner, zeros too.
-_LEVELS = {
+LEVELS = {
     "memory_anon_bytes": metrics.MEMORY_ANON,
     "memory_rss_bytes": metrics.MEMORY_RSS,
     "processes": metrics.PROCESSES,
@@ -38,12 +38,12 @@ _LEVELS = {
     "open_files": metrics.OPEN_FILES,
 }
 # It leaves these out where they are zero.
-_SPARSE_LEVELS = {"zombie_processes": metrics.ZOMBIES, "consul_connections": metrics.CONSUL_CONNECTIONS}
+SPARSE_LEVELS = {"zombie_processes": metrics.ZOMBIES, "consul_connections": metrics.CONSUL_CONNECTIONS}
 # Of several tasks, a row shows the worst.
 _RATIOS = {"cpu_throttled_ratio": metrics.CPU_THROTTLED_PERIODS, "memory_limit_ratio": metrics.MEMORY_LIMIT}
-_MEASURED = (*RATES, *_LEVELS, *_SPARSE_LEVELS, *_RATIOS, "memory_used_bytes", "cpu_hertz")
-_FIGURES = (*_MEASURED, "cpu_reserved_hertz", "cpu_reservation_ratio")
-SHOWN_METRICS = (*chain(*RATES.values()), *_LEVELS.values(), *_SPARSE_LEVELS.values(), *_RATIOS.values())
+MEASURED = (*RATES, *LEVELS, *SPARSE_LEVELS, *_RATIOS, "memory_used_bytes", "cpu_hertz")
+_FIGURES = (*MEASURED, "cpu_reserved_hertz", "cpu_reservation_ratio")
+SHOWN_METRICS = (*chain(*RATES.values()), *LEVELS.values(), *SPARSE_LEVELS.values(), *_RATIOS.values())
 
 
 class Key(NamedTuple):
@@ -52,6 +52,9 @@ class Key(NamedTuple):
     task: str = ""
     process: str = ""
     job: AllocationNames = AllocationNames()
+    # In the fleet, a row can be a node.
+    node: str = ""
+    instance: str = ""
 
 
 @dataclass(slots=True)
@@ -61,13 +64,25 @@ class Row:
     figures: dict[str, float | None]
     pid: int | None = None
     alloc_ids: set[str] = field(default_factory=set)
+    # In the fleet: the allocations of a node, or the nodes of a job.
+    count: int | None = None
 
     @property
     def name(self) -> str:
-        return owner_name(self.key.job.job_name, self.key.task, self.key.process)
+        return self.key.node or owner_name(self.key.job.job_name, self.key.task, self.key.process)
 
     def as_json(self) -> dict[str, object]:
         key = self.key
+        figures = {**dict.fromkeys(_FIGURES), **self.figures}
+        if key.node:
+            return {"node_name": key.node, "instance": key.instance, "allocations": self.count, **figures}
+        if not (key.role or self.alloc_ids):
+            return {
+                "namespace": key.job.namespace,
+                "nomad_job": key.job.nomad_job,
+                "nodes": self.count,
+                **figures,
+            }
         return {
             "role": key.role,
             "alloc_id": key.alloc_id,
@@ -78,8 +93,7 @@ class Row:
             "nomad_job": key.job.nomad_job,
             "task_group": key.job.task_group,
             "allocations": len(self.alloc_ids),
-            **dict.fromkeys(_FIGURES),
-            **self.figures,
+            **figures,
         }
 
 
@@ -161,10 +175,10 @@ class _Sums:
     def add_levels(self) -> None:
         """What has ended has none."""
         window = self._window
-        levels = {name: served(window, metric) for name, metric in _LEVELS.items()}
+        levels = {name: served(window, metric) for name, metric in LEVELS.items()}
         levels["memory_used_bytes"] = memory_used(window)
         zeros = dict.fromkeys(self._alive, 0.0)
-        for name, metric in _SPARSE_LEVELS.items():
+        for name, metric in SPARSE_LEVELS.items():
             levels[name] = {} if window.unknown(metric) else zeros | window.now(metric).by_owner()
         for name, values in levels.items():
             self._add(name, values)
@@ -196,7 +210,7 @@ class _Sums:
         # A sum that lacks a task is no figure. The sums by role are of what is measured, as the summary says.
         if self._grouping != "role":
             for owner in unmeasured_tasks(window):
-                self._row(owner).figures.update(dict.fromkeys(_MEASURED))
+                self._row(owner).figures.update(dict.fromkeys(MEASURED))
         task_cores: defaultdict[Key, float] = defaultdict(float)
         for owner, seconds in window.increase(metrics.CPU_SECONDS).where(role="task").by_owner().items():
             task_cores[self._row(owner).key] += seconds / window.seconds

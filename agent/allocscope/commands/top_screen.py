@@ -3,27 +3,22 @@
 import contextlib
 import curses
 import logging
-import math
 import os
 import queue
 import sys
 import threading
-import time
-from collections import deque
+from collections.abc import Callable
+from operator import methodcaller
 
-from allocscope.commands import top_columns, top_rows, top_table
+from allocscope.commands import top_columns, top_table
 from allocscope.commands.layout import fit
-from allocscope.commands.source import Source
 from allocscope.commands.top_allocation import AllocationPage
-from allocscope.commands.top_rows import GROUPINGS, Key, Row
+from allocscope.commands.top_feed import Feed, HostView, View
+from allocscope.commands.top_rows import Key, Row
 from allocscope.commands.top_table import SORTS, Choice, Table
 from allocscope.errors import UserError
-from allocscope.model.window import Window
 
 _KEY_POLL_MILLISECONDS = 100
-_REFRESH_SECONDS = 2
-# Each sample that is kept takes as much memory as a scrape.
-_MAX_STEPS = 6
 # A column stays this long after its last figure stood out, so that the table does not jump.
 _LINGER_SECONDS = 30
 _ESCAPE = "\x1b"
@@ -44,10 +39,21 @@ _SORT_KEYS = {
     "s": "syncs",
     "p": "scans",
 }
+Move = Callable[[Feed], object]
+_MOVES: dict[str | int, Move] = {
+    "[": methodcaller("step", -1),
+    "]": methodcaller("step", 1),
+    "{": methodcaller("step", -60),
+    "}": methodcaller("step", 60),
+    "F": methodcaller("seek_finding", -1),
+    "f": methodcaller("seek_finding", 1),
+    "=": methodcaller("return_to_present"),
+}
 _HELP = """\
 Left, Right  sort by the next column      Tab    sum by owner, alloc, job, role
 Up, Down     move; also PgUp and PgDn     Enter  open the row; Esc goes back
 /            filter by name, id or PID    Space  pause      q  quit
+[ ]  { }     a step in time; 10 minutes   F f    last or next warning   =  now
 
 Columns, with the keys that sort by them (n sorts by name)
 c    CPU %, MHz, WAIT  100 is one core; WAIT is the time spent waiting for one
@@ -68,9 +74,10 @@ Press any key to go back."""
 
 
 class Screen:
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, choice: Choice, ask: Callable[[Move], None]) -> None:
         self.choice = choice
-        self.window: Window | None = None
+        self._ask = ask
+        self.view: View | None = None
         self.rows: list[Row] = []
         self.problem = ""
         self.offset = self.cursor = 0
@@ -82,7 +89,7 @@ class Screen:
         self._harm_style = curses.A_UNDERLINE
         self.paused = self.typing = self.helping = False
 
-    def run(self, terminal: "curses.window", updates: "queue.SimpleQueue[Window | Exception]") -> None:
+    def run(self, terminal: "curses.window", updates: "queue.SimpleQueue[View | Exception]") -> None:
         with contextlib.suppress(curses.error):
             curses.use_default_colors()
             curses.curs_set(0)
@@ -105,17 +112,18 @@ class Screen:
                 self.update(updates.get())
             self.draw(terminal)
 
-    def update(self, update: Window | Exception) -> None:
+    def update(self, update: View | Exception) -> None:
         if isinstance(update, UserError):
             self.problem = f"Not current: {update}"
         elif isinstance(update, Exception):
             raise update
         elif not self.paused:
-            self.window = update
-            self.problem = "The agent has restarted; counting from then." if update.restarts else ""
+            self.view, self.problem = update, update.notice
+            if self.choice.grouping not in update.groupings:
+                self.choice.grouping = update.groupings[0]
             self._regroup()
-            if self.opened:
-                self.opened.update(update)
+            if self.opened and isinstance(update, HostView):
+                self.opened.update(update.window)
 
     def press(self, key: str | int) -> bool:
         """Act on a key. False means quit."""
@@ -140,6 +148,9 @@ class Screen:
             self._type(key)
         elif key in ("q", "Q"):
             return False
+        elif key in _MOVES:
+            self._request(_MOVES[key])
+            return True
         elif self.opened:
             self.paused ^= key == " "
             self.helping = key in ("?", "h")
@@ -152,11 +163,15 @@ class Screen:
         elif key in (curses.KEY_LEFT, curses.KEY_RIGHT, "<", ">"):
             step = 1 if key in (curses.KEY_RIGHT, ">") else -1
             choice.sort = SORTS[(SORTS.index(choice.sort) + step) % len(SORTS)]
-        elif key in ("\t", curses.KEY_BTAB):
-            step = 1 if key == "\t" else -1
-            choice.grouping = GROUPINGS[(GROUPINGS.index(choice.grouping) + step) % len(GROUPINGS)]
+        elif key in ("\t", curses.KEY_BTAB) and self.view:
+            step, groupings = 1 if key == "\t" else -1, self.view.groupings
+            choice.grouping = groupings[(groupings.index(choice.grouping) + step) % len(groupings)]
             self._regroup()
+            if not isinstance(self.view, HostView):
+                self._request(lambda _: None)
         elif key == _ESCAPE:
+            if not choice.filter:
+                self._ask(methodcaller("enter", None))
             choice.filter = ""
         elif key in _SORT_KEYS:
             choice.sort = _SORT_KEYS[str(key)]
@@ -170,14 +185,14 @@ class Screen:
     def draw(self, terminal: "curses.window") -> None:
         terminal.erase()
         height, width = terminal.getmaxyx()
-        if self.helping or not self.window:
+        if self.helping or not self.view:
             for y, line in enumerate(
                 _HELP.splitlines() if self.helping else [self.problem or "Measuring..."]
             ):
                 _put(terminal, y, line)
             return
         status = (
-            self._draw_page(terminal, self.opened) if self.opened else self._draw_table(terminal, self.window)
+            self._draw_page(terminal, self.opened) if self.opened else self._draw_table(terminal, self.view)
         )
         _put(
             terminal,
@@ -186,11 +201,11 @@ class Screen:
             curses.A_REVERSE if self.problem else curses.A_DIM,
         )
 
-    def _draw_table(self, terminal: "curses.window", window: Window) -> tuple[str, str]:
+    def _draw_table(self, terminal: "curses.window", view: View) -> tuple[str, str]:
         height, width = terminal.getmaxyx()
         choice, rows = self.choice, top_table.select(self.rows, self.choice)
-        table = Table(rows, choice, width, notable=self._notable(rows, window.end))
-        summary = top_table.summary(window)
+        table = Table(rows, choice, width, notable=self._notable(rows, view.end))
+        summary = view.summary()
         for y, line in enumerate(summary):
             _put(terminal, y, line, curses.A_BOLD if y == 0 else 0)
         for y, line in enumerate(table.heading(), len(summary)):
@@ -210,7 +225,7 @@ class Screen:
             for span in table.harm(row):
                 _restyle(terminal, y, span, style | curses.A_BOLD | self._harm_style)
         keys = f"Tab by {choice.grouping}  <> {choice.sort}  /{choice.filter or ' filter'}"
-        return f"{keys}  Enter  ? help  q quit", self._place(self.offset, len(rows))
+        return f"{keys}  [] time  ? help  q quit", self._place(self.offset, len(rows))
 
     def _draw_page(self, terminal: "curses.window", page: AllocationPage) -> tuple[str, str]:
         height, width = terminal.getmaxyx()
@@ -223,7 +238,7 @@ class Screen:
 
     def _notable(self, rows: list[Row], now: float) -> list[str]:
         present = dict.fromkeys(top_columns.standing_out(rows), now)
-        earlier = {name: time for name, time in self._stood_out.items() if now - time < _LINGER_SECONDS}
+        earlier = {name: time for name, time in self._stood_out.items() if abs(now - time) < _LINGER_SECONDS}
         self._stood_out = present | earlier | present
         return list(self._stood_out)
 
@@ -249,11 +264,14 @@ class Screen:
     def _open(self) -> None:
         """An allocation gets its page. A job or a role is replaced by the rows that it sums."""
         choice, rows = self.choice, top_table.select(self.rows, self.choice)
-        if not rows or not self.window:
+        if not rows or not self.view:
             return
         row = rows[min(self.cursor, len(rows) - 1)]
-        if len(row.alloc_ids) == 1 and choice.grouping != "role":
-            self.opened = AllocationPage(min(row.alloc_ids), self.window)
+        if not isinstance(self.view, HostView):
+            choice.filter, self.cursor, self.followed = "", 0, None
+            self._request(methodcaller("enter", row))
+        elif len(row.alloc_ids) == 1 and choice.grouping != "role":
+            self.opened = AllocationPage(min(row.alloc_ids), self.view.window)
         elif choice.grouping != "owner":
             choice.grouping, choice.filter = ("alloc", row.name) if row.name else ("owner", row.key.role)
             self.cursor, self.followed = 0, None
@@ -270,8 +288,12 @@ class Screen:
             choice.filter += key
 
     def _regroup(self) -> None:
-        if self.window:
-            self.rows = top_rows.rows(self.window, self.choice.grouping)
+        if self.view:
+            self.rows = self.view.rows(self.choice.grouping)
+
+    def _request(self, move: Move) -> None:
+        self.paused, self.problem = False, "Reading..."
+        self._ask(move)
 
 
 def _put(terminal: "curses.window", y: int, text: str, style: int = 0) -> None:
@@ -285,31 +307,38 @@ def _restyle(terminal: "curses.window", y: int, span: tuple[int, int], style: in
         terminal.chgat(y, *span, style)
 
 
-def show(agent: Source, choice: Choice, seconds: float) -> None:
-    updates: queue.SimpleQueue[Window | Exception] = queue.SimpleQueue()
+def show(feed: Feed, first: View | None, choice: Choice) -> None:
+    updates: queue.SimpleQueue[View | Exception] = queue.SimpleQueue()
+    moves: queue.SimpleQueue[Move] = queue.SimpleQueue()
     # Held while sampling. It is taken for good at the end, as temporary probes are about to be unloaded.
     sampling = threading.Lock()
 
     def take_samples() -> None:
-        # The window slides, so the table moves at each refresh while a 5 s poller stays in it.
-        steps = min(math.ceil(seconds / _REFRESH_SECONDS), _MAX_STEPS)
-        recent = deque([agent.first], maxlen=steps + 1)
-        due = agent.first.steady_time
+        wait = feed.seconds_to_refresh() if first else 0
         while True:
-            due = max(due + seconds / steps, time.monotonic())
-            time.sleep(max(0, due - time.monotonic()))
+            wanted = []
+            with contextlib.suppress(queue.Empty):
+                wanted.append(moves.get(timeout=wait))
+                # A key that is held down gets one table, and not one for each repeat.
+                while True:
+                    wanted.append(moves.get_nowait())
             try:
                 with sampling:
-                    recent.append(agent.sample())
-                updates.put(Window(recent[0]).extend(recent[-1]))
+                    for move in wanted:
+                        move(feed)
+                    updates.put(feed.view())
             except Exception as error:
                 updates.put(error)
+            wait = feed.seconds_to_refresh()
 
+    screen = Screen(choice, moves.put)
+    if first:
+        screen.update(first)
     # Temporary probes log, which would write across the screen. The summary shows a probe that fails.
     logging.disable()
     threading.Thread(target=take_samples, daemon=True).start()
     try:
-        curses.wrapper(Screen(choice).run, updates)
+        curses.wrapper(screen.run, updates)
     except curses.error as error:
         raise UserError(
             f"this terminal cannot show a live table ({error})", "set TERM, or use --once"

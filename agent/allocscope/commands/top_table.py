@@ -12,6 +12,7 @@ from allocscope.commands.layout import SHORT_ID, fit
 from allocscope.commands.top_columns import COLUMNS, FIGURE_WIDTH, Column
 from allocscope.commands.top_rows import Row
 from allocscope.model import metrics
+from allocscope.model.moments import clock_time
 from allocscope.model.owner import OVERHEAD_ROLES
 from allocscope.model.text import printable
 from allocscope.model.units import count, duration, number, size
@@ -45,9 +46,15 @@ def select(rows: Iterable[Row], choice: Choice) -> list[Row]:
     )
 
 
-def summary(window: Window) -> list[str]:
+def summary(window: Window, *, is_past: bool = False) -> list[str]:
     live = {labels["alloc_id"] for labels, _ in window.now(metrics.PROCESS_INFO).where(role="task")}
-    lines = [f"{window.title}, {count(len(live), 'running allocation')}, last {duration(window.seconds)}"]
+    seconds = duration(window.seconds)
+    lines = [f"{window.title}, {count(len(live), 'running allocation')}, last {seconds}"]
+    if is_past:
+        # The time comes first, as a narrow screen cuts the line.
+        lines = [
+            f"{clock_time(window.end)}, over {seconds}: {window.title}, {count(len(live), 'allocation')}"
+        ]
     if not window.probe_problem("usage"):
         cpu, memory = window.increase(metrics.CPU_SECONDS, node=True), top_rows.memory_used(window)
         groups = {"Tasks": ("task",), "Nomad": OVERHEAD_ROLES, "Other": ("consul", "host")}
@@ -86,6 +93,7 @@ class Table:
     ) -> None:
         """`notable` replaces the columns in which something stands out in these rows."""
         self._grouping = choice.grouping
+        self._counts_nodes = choice.grouping == "job" and any(row.count for row in rows)
         self._roles = {} if whole_names else _SHORT_ROLES
         self._role_width = max([8, *(len(self._roles.get(row.key.role, row.key.role)) for row in rows)])
         self._pid_width = max(5, len(str(max((row.pid or 0 for row in rows), default=0))))
@@ -101,8 +109,10 @@ class Table:
         self._name_width = longest if whole_names else max(4, min(left, max(longest, _ROOMY_NAME_WIDTH)))
 
     def heading(self) -> list[str]:
-        name = {"owner": "JOB/TASK", "role": "ROLE"}.get(self._grouping, "JOB")
-        allocs = "ALLOCS" if self._grouping in ("job", "role") else "ALLOC"
+        name = {"owner": "JOB/TASK", "role": "ROLE", "node": "NODE"}.get(self._grouping, "JOB")
+        allocs = (
+            "ALLOC" if self._grouping in ("owner", "alloc") else "NODES" if self._counts_nodes else "ALLOCS"
+        )
         upper = ""
         for title, members in groupby(column.heading[0] for column in self.columns.values()):
             width = FIGURE_WIDTH * len(list(members)) - 1
@@ -115,7 +125,7 @@ class Table:
 
     def line(self, row: Row) -> str:
         key = row.key
-        allocs = key.alloc_id[:SHORT_ID] or (str(len(row.alloc_ids)) if row.alloc_ids else "")
+        allocs = key.alloc_id[:SHORT_ID] or str(row.count or len(row.alloc_ids) or "")
         identity = self._identity(str(row.pid or ""), self._roles.get(key.role, key.role), allocs)
         return self._line(identity, self._name(row), [_cell(row, column) for column in self.columns.values()])
 
@@ -165,4 +175,4 @@ def _cell(row: Row, column: Column) -> str:
 
 
 def _searchable(row: Row) -> str:
-    return f"{row.pid or ''} {row.key.role} {row.key.alloc_id} {row.name}".casefold()
+    return f"{row.pid or ''} {row.key.role} {row.key.alloc_id} {row.key.instance} {row.name}".casefold()

@@ -1,5 +1,6 @@
 """Reads recorded history, wherever its segments come from: a directory, an agent or a snapshot."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -102,6 +103,15 @@ class Archive:
                 raise NotRecorded(f"{self.name} was recorded by a later allocscope", "upgrade this one")
             raise NotRecorded(f"{self.name} holds no history", self._problem)
         return first.time, last.time
+
+    def next_time(self, moment: float, direction: int) -> float:
+        """Of the nearest reading after or before this moment. Infinite if there is none."""
+        for name in self._names[::direction]:
+            if name.start + SEGMENT_SECONDS + 1 > moment if direction > 0 else name.start < moment:
+                for reading in list[Reading](self._segment(name))[::direction]:
+                    if direction * (reading.time - moment) > 0:
+                        return reading.time
+        return direction * math.inf
 
     def readings(self, start: float, end: float) -> Iterator[Reading]:
         """In the order in which they were taken, beginning with the one at or just before `start`."""

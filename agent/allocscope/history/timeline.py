@@ -1,5 +1,7 @@
 """What began and ended when, over a span that one window would average away."""
 
+import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -22,6 +24,8 @@ Judge = Callable[[Window], Verdict]
 # Up to this span every minute is judged anew. Beyond it, the verdicts that the agent recorded are read.
 JUDGED_ANEW_SECONDS = 20 * 60
 _STEP_SECONDS = 60
+# A search for the next finding reads this much at a time.
+_SEARCHED_SECONDS = 3 * 3600
 # A change in one of these may be an event.
 _EVENT_SIGNS = (PREFIX + metrics.CLIENT_INFO.name, f"{PREFIX}node_{metrics.TASK_RESTARTS.name}")
 
@@ -104,6 +108,27 @@ def timeline(archive: Archive, start: float, end: float, judge: Judge) -> Timeli
         if is_event and recorded and episode.end < recorded[-1].end:
             episode.end = max(episode.start + WINDOW_SECONDS, episode.end - EVENT_SECONDS + _STEP_SECONDS)
     return result
+
+
+def next_harm(archive: Archive, moment: float, direction: int, judge: Judge) -> Episode | None:
+    """The nearest warning or critical finding that was at its worst after, or before, this moment."""
+    edge = moment
+    while math.isfinite(edge := archive.next_time(edge, direction)):
+        start, end = sorted((edge, edge + direction * _SEARCHED_SECONDS))
+        edge += direction * _SEARCHED_SECONDS
+        # With a margin, what was going on already is told from what begins.
+        margin = 3 * WINDOW_SECONDS
+        with contextlib.suppress(NotRecorded):
+            episodes = [
+                each
+                for each in timeline(archive, start - margin, end, judge).episodes
+                if each.severity != "info"
+                and each.start > start - margin + GAP_SECONDS
+                and direction * (each.worst_at - moment) > WINDOW_SECONDS
+            ]
+            if episodes:
+                return min(episodes, key=lambda each: direction * each.worst_at)
+    return None
 
 
 def badness(episode: Episode) -> tuple[int, float]:

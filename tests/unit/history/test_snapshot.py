@@ -101,7 +101,7 @@ def test_the_first_format_still_opens(command, source):
     assert "40 req/s" in finding["summary"]
 
 
-@pytest.mark.parametrize("arguments", [["diagnose"]])
+@pytest.mark.parametrize("arguments", [["diagnose"], ["top", "--once"]])
 def test_opening_one_needs_nothing_of_linux(arguments):
     code = """if True:
         import sys
