@@ -13,7 +13,7 @@ struct dial {
 };
 MAP(dials, MAP_LRU_HASH, struct handshake, struct dial, 8192, 0);
 /* While older connections are paired: the accepting end of each, or 0 if that is not Consul's. */
-HASH(older_ends, struct handshake, u64, 65536);
+HASH(older_ends, struct handshake, u64, 32768);
 
 enum switch_name {
 	CONSUL_HERE, /* NAT may then lead any port to it, so every caller is noted */

@@ -33,7 +33,7 @@ TOOLS = {
     "allocscope": settled,
     "allocscope without its Consul probe": lambda lab: settled(lab, "--no-collector.consul"),
     # As for a Consul on another host. The request is not to that port, and so is not counted.
-    AT_ROOT: lambda lab: settled(lab, "--consul.port=8501"),
+    AT_ROOT: lambda lab: settled(lab, "--consul.port=18500"),
     "bpftrace": Bpftrace,
     "tcpdump": Tcpdump,
 }

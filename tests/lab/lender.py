@@ -27,7 +27,7 @@ def borrow(host, port, protocol=0):
 if __name__ == "__main__":
     kept = functools.cache(listen)
     # One is open from the start, by which an allocscope that starts later finds this process.
-    with listen("127.0.0.1", 8300), socket.create_server(ADDRESS, family=socket.AF_UNIX) as borrowers:
+    with listen("127.0.0.2", 8501), socket.create_server(ADDRESS, family=socket.AF_UNIX) as borrowers:
         print("ready", flush=True)
         while True:
             with borrowers.accept()[0] as borrower:

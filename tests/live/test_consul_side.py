@@ -230,6 +230,15 @@ def test_a_listener_with_multipath_tcp_as_in_later_consuls(lab, older):
         caller.assert_matches(agent)
 
 
+def test_calls_to_a_consul_on_a_unix_socket_are_unknown(lab):
+    class OnUnixSocket(Consul):
+        def is_ready(self):
+            return "agent running" in self.log()
+
+    OnUnixSocket(lab, config={"addresses": {"http": f"unix://{lab.directory}/consul.sock"}})
+    assert "consul_requests_total" in Allocscope(lab).scrape().by("unmeasured_info", "metric")
+
+
 def test_a_web_app_on_consuls_ports_is_not_consul(lab):
     web_server(lab, "127.0.0.1:8501")
     web_server(lab, "0.0.0.0:9000")

@@ -2,9 +2,9 @@ from collections import Counter
 
 import pytest
 
-from allocscope.commands.stacks import symbols
 from allocscope.commands.stacks.profile import Profile, Stack, as_folded, as_lines
 from allocscope.commands.stacks.subject import find_named, parse_target
+from allocscope.commands.stacks.symbols import Symbols
 from allocscope.errors import UserError
 from allocscope.model.owner import Owner
 from allocscope.model.window import Window
@@ -70,10 +70,9 @@ def test_an_allocation_prefix_must_match_exactly_one():
 
 
 @pytest.mark.parametrize("python", ["/bin/false", "/no/python3"])
-def test_without_bcc_the_package_is_named(python, monkeypatch):
-    monkeypatch.setattr(symbols, "SYSTEM_PYTHON", python)
+def test_without_bcc_the_package_is_named(python):
     with pytest.raises(UserError, match="python3-bpfcc"):
-        symbols.Symbols().wait_until_ready()
+        Symbols(python).wait_until_ready()
 
 
 def test_the_tree_merges_callers_and_drops_small_branches():

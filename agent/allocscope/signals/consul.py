@@ -105,6 +105,9 @@ class Consul(CountingProbe):
         super().read()
 
     def unmeasured(self) -> Mapping[Metric, str]:
+        if self.watch.is_blind:
+            ours = (metric for metric in metrics.TABLE if metric.probe == self.name)
+            return dict.fromkeys(ours, "Consul has no HTTP port, and calls over a unix socket are not seen")
         return self._sockets.unmeasured()
 
     def ids_in_use(self) -> Collection[int]:

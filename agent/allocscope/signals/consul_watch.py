@@ -29,6 +29,7 @@ USUAL_PORTS = (8500, 8501)
 _OTHER_PORTS = (8300, 8301, 8302, 8502, 8503, 8600)
 # Other programs pay for a Consul on another host until nobody has called it for this long.
 _REMOTE_IDLE_NANOSECONDS = 3600 * 10**9
+_STARTUP_SECONDS = 30
 _PACKET_PROGRAMS = ("watch_arrivals", "watch_departures")
 _ONLY = U32.pack(0)
 
@@ -74,6 +75,8 @@ class ConsulWatch:
         self._attached: dict[int, Path] = {}
         self._relayed: set[bytes] = set()
         self._root_reason = ""
+        # The Consuls that have not listened on any port so far, each with the time by which it should have.
+        self._silent: dict[int, float] = {}
         self.listeners: dict[bytes, Listener] = {}
         self.destinations: dict[bytes, Destination] = {}
         # The destinations to which a connection was open at the last reading.
@@ -89,6 +92,7 @@ class ConsulWatch:
         for pid in self._listening_pids():
             self._inspect(pid)
         self._adopt()
+        self._silent = dict.fromkeys(self._silent, 0)
 
     def close(self) -> None:
         for pidfd in self._pids:
@@ -105,6 +109,12 @@ class ConsulWatch:
     @property
     def sees_remote_consul(self) -> bool:
         return any(each.is_api and not each.is_local for each in self.destinations.values())
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether Consul runs here but serves its API in some other way than over TCP."""
+        overdue = any(deadline <= self._ledger.clock() for deadline in self._silent.values())
+        return overdue and not (self.listeners or self._root_reason)
 
     def keep_up(self) -> None:
         """Costs next to nothing while Consul runs on, and the programs are on its cgroup alone."""
@@ -127,6 +137,8 @@ class ConsulWatch:
         self.destinations = {
             key: Destination(*members) for key, members in destinations.items(layouts.DESTINATION)
         }
+        silent = self._processes.keys() - {each.pid for each in self.listeners.values()}
+        self._silent = {pid: deadline for pid, deadline in self._silent.items() if pid in silent}
         self._root_reason = self._reason_for_root()
         wanted = self._cgroups()
         if self._root_reason or self._root in wanted.values():
@@ -233,6 +245,7 @@ class ConsulWatch:
             self._ledger.drop("consul_packets")
             return False
         self._processes[pid] = process
+        self._silent[pid] = self._ledger.clock() + _STARTUP_SECONDS
         return True
 
     def _forget_ended(self) -> bool:

@@ -46,10 +46,10 @@ KERNEL = Image(-1, 0, 0, 0)
 class Symbols:
     """BCC reads files that tasks control, so it runs in a process of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, python: str = SYSTEM_PYTHON) -> None:
         try:
             self._bcc = subprocess.Popen(
-                [SYSTEM_PYTHON, "-I", Path(__file__).with_name("bcc_server.py")],
+                [python, "-I", Path(__file__).with_name("bcc_server.py")],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
