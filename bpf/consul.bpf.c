@@ -433,7 +433,7 @@ int watch_sockets(u64 *context)
 	struct sock *socket = (void *)context[0];
 	int before = context[1], state = context[2];
 
-	if (socket->sk_protocol != PROTOCOL_TCP || before == state || state == TCP_SYN_RECV)
+	if (socket->sk_protocol != PROTOCOL_TCP || before == state)
 		return 0;
 	if (state == TCP_SYN_SENT)
 		begin_dialling(socket);
@@ -443,9 +443,9 @@ int watch_sockets(u64 *context)
 		accept(socket);
 	else if (state == TCP_LISTEN)
 		begin_listening(socket);
-	else if (before == TCP_LISTEN)
+	else if (before == TCP_LISTEN && state == TCP_CLOSE)
 		end_listening(socket);
-	else
+	else if (before != TCP_LISTEN)
 		wind_down(socket, state);
 	return 0;
 }

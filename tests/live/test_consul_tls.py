@@ -1,5 +1,7 @@
 """The estimate of requests under TLS, against Consul's log of requests."""
 
+import os
+
 import pytest
 
 from tests.lab import jobs, programs
@@ -7,7 +9,9 @@ from tests.lab.agent import Allocscope
 from tests.lab.consul import SecureConsul
 from tests.lab.nomad import Cluster
 from tests.lab.puppet import spawn_puppet
-from tests.lab.support import wait_for
+from tests.lab.support import IN_GUEST, wait_for
+
+pytestmark = pytest.mark.skipif(IN_GUEST, reason="the guest cannot make certificates")
 
 ESTIMATE = "consul_tls_exchanges_estimated_total"
 CALLS = """
@@ -58,11 +62,10 @@ def test_nomads_own_calls_are_estimated_within_a_fifth(lab, version, job):
     Cluster(lab, version, "combined", drivers=("raw_exec",), **options).run(job())
 
     def busy():
-        consul.put("/v1/kv/key-1", consul.log()[-20:].encode() + b"%d" % len(consul.log()))
+        consul.put("/v1/kv/key-1", os.urandom(8).hex())
         return len(consul.served_over_tls()) >= 80
 
     wait_for(busy, "calls by Nomad")
     with consul.paused():
         served, estimate = len(consul.served_over_tls()), agent.scrape().sum(ESTIMATE, role="agent")
-    print(f"estimated {estimate} for {served}")
     assert estimate == pytest.approx(served, rel=0.2)
