@@ -19,9 +19,7 @@ class Damaged(UserError):
 
 
 def pack(content: bytes) -> bytes:
-    # Small numbers seldom repeat in runs, which is the case that this strategy is for.
-    packer = zlib.compressobj(4, strategy=zlib.Z_FILTERED)
-    stream = packer.compress(content) + packer.flush()
+    stream = zlib.compress(content)
     return _HEADER.pack(len(stream), zlib.adler32(stream)) + stream
 
 

@@ -18,6 +18,7 @@ from allocscope.model.window import Window
 
 # What stays in memory: the longest window that the agent judges, or that a command gets at once.
 RECENT_SECONDS = 80
+_LARGEST = 2**62
 
 
 class Schedule:
@@ -124,7 +125,7 @@ class Recorder:
         # Most metrics have the same owners, whose labels are decoded and held once.
         texts: dict[bytes, str] = {}
         for name, series, scale in self._families():
-            keys, values = list(series), array("q", list(series.values()))
+            keys, values = list(series), _packed(series)
             if keys == keys_before.get(name):
                 column = (
                     before[name] if values == before[name].values else before[name]._replace(values=values)
@@ -146,6 +147,14 @@ class Recorder:
                 yield from served.histogram_series(metric, self._ledger.histograms[metric])
             else:
                 yield served.name_at(metric, level), series, metric.scale
+
+
+def _packed(series: Series) -> "array[int]":
+    try:
+        return array("q", list(series.values()))
+    except (OverflowError, TypeError):
+        # One absurd figure from the kernel or from Nomad must not stop the readings.
+        return array("q", [int(max(-_LARGEST, min(value, _LARGEST))) for value in series.values()])
 
 
 def as_segment(readings: list[Reading]) -> bytes:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, compress, islice, pairwise, repeat
 from operator import add, floordiv, mul, sub
@@ -12,6 +13,7 @@ from msgspec import Meta, Raw, Struct
 
 from allocscope.history import frames
 from allocscope.history.frames import Damaged
+from allocscope.history.job_sums import JobSums
 from allocscope.history.reading import Column, Reading
 
 VERSION = 1
@@ -23,6 +25,7 @@ MAX_METRICS = MAX_FRAMES = 1024
 CLOCK_STEP_SECONDS = 2
 
 _NAME = re.compile(r"([0-9]{10})-([0-9]{1,11})\.v([0-9]{1,4})")
+_NONE = Column()
 _EMPTY = Raw(b"\x90")
 _Milliseconds = Annotated[int, Meta(ge=0, le=10**14)]
 _integers = msgspec.msgpack.Decoder(list[int]).decode
@@ -78,6 +81,8 @@ class SegmentWriter:
         self._finest_scale = finest_scale
         self._metrics: dict[str, int] = {}
         self._labels: dict[str, int] = {}
+        self._rounded: dict[str, tuple[Column, Column]] = {}
+        self._job_sums = JobSums(-1)
         self._given: Mapping[str, Column] = {}
         self._stored: dict[str, Column] = {}
         self.size = self.unpacked_size = self._frames = 0
@@ -94,13 +99,16 @@ class SegmentWriter:
 
     def frame(self, reading: Reading) -> bytes:
         frame = _Frame(round(reading.time * 1000), round(reading.steady_time * 1000), {}, [], [])
-        columns = dict(reading.columns)
-        for name, column in (dict.fromkeys(self._given, Column()) | columns).items():
+        rounded = {name: self._round(name, column) for name, column in reading.columns.items()}
+        columns = {
+            name: self._job_sums.convert(name, lambda each: rounded.get(each, _NONE)) for name in rounded
+        }
+        for name, column in (dict.fromkeys(self._given, _NONE) | columns).items():
             if column is self._given.get(name):
                 continue
             if name not in self._metrics:
                 self._metrics[name] = len(self._metrics)
-                self._stored[name] = Column(scale=min(column.scale, self._finest_scale))
+                self._stored[name] = Column(scale=column.scale)
                 frame.new_metrics.append((name, self._stored[name].scale))
             if change := self._change(name, column, frame.new_labels):
                 frame.changes[self._metrics[name]] = change
@@ -112,11 +120,18 @@ class SegmentWriter:
         self.unpacked_size += frame.memory(content)
         return packed
 
+    def _round(self, name: str, column: Column) -> Column:
+        """Totals are rounded, and not differences, so that the error never adds up."""
+        if column.scale <= self._finest_scale:
+            return column
+        if name not in self._rounded or self._rounded[name][0] is not column:
+            values = array("q", map(floordiv, column.values, repeat(column.scale // self._finest_scale)))
+            self._rounded[name] = column, Column(column.labels, values, self._finest_scale)
+        return self._rounded[name][1]
+
     def _change(self, name: str, column: Column, new_labels: list[str]) -> _Change | None:
         labels, before, scale = self._stored[name]
         values = column.values
-        if column.scale > scale:
-            values = list(map(floordiv, values, repeat(column.scale // scale)))
         removed: list[int] = []
         added: list[str] = []
         if column.labels is labels or column.labels == labels:
@@ -154,6 +169,7 @@ class Segment:
         # By name: its number and its scale.
         self.metrics: dict[str, tuple[int, int]] = {}
         self.unpacked_size = 0
+        self._job_sums = JobSums(1)
         self._worked_out: dict[str, dict[int, Column]] = {}
         for content in islice(frames.unpack(data), MAX_FRAMES):
             try:
@@ -173,6 +189,11 @@ class Segment:
             yield Reading(frame.time / 1000, frame.steady_time / 1000, _Columns(self, index))
 
     def column(self, name: str, index: int) -> Column:
+        return self._job_sums.convert(name, lambda each: self._stored(each, index))
+
+    def _stored(self, name: str, index: int) -> Column:
+        if name not in self.metrics:
+            return _NONE
         number, scale = self.metrics[name]
         known = self._worked_out.setdefault(name, {})
         reached = max((each for each in known if each <= index), default=-1)

@@ -110,6 +110,9 @@ def _segments(readings: Iterable[Reading]) -> Iterator[tuple[int, SegmentWriter,
             if writer:
                 yield start, writer, b"".join(frames)
             writer, start, frames = SegmentWriter(reading), int(reading.time), []
-        frames.append(writer.frame(reading))
+        try:
+            frames.append(writer.frame(reading))
+        except OverflowError:
+            raise Damaged("a reading holds a number that no agent could have recorded") from None
     if writer:
         yield start, writer, b"".join(frames)

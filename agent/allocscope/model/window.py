@@ -220,10 +220,10 @@ class Window:
     def pids(self) -> dict[Owner, list[int]]:
         pids: dict[Owner, list[int]] = {}
         for text in self.last.series.get(_name(metrics.PROCESS_INFO), ()):
-            if (pid := labels_of(text)["pid"]).isdecimal():
+            if _is_pid(pid := labels_of(text)["pid"]):
                 pids.setdefault(owner_of(text), []).append(int(pid))
         # A server in a process of its own shares the role, but the loads that have findings are the client's.
-        if clients := [int(pid) for pid in self.now(metrics.CLIENT_INFO).by("pid") if pid.isdecimal()]:
+        if clients := [int(pid) for pid in self.now(metrics.CLIENT_INFO).by("pid") if _is_pid(pid)]:
             pids[Owner("agent")] = clients
         return pids
 
@@ -272,6 +272,10 @@ def started_at(sample: Sample) -> float:
 def _versions(texts: Iterable[str]) -> list[tuple[int, ...]]:
     found = (re.match(r"v?(\d{1,9})\.(\d{1,9})\.(\d{1,9})", text) for text in texts)
     return sorted({tuple(map(int, match.groups())) for match in found if match})
+
+
+def _is_pid(text: str) -> bool:
+    return text.isdecimal() and len(text) < 10
 
 
 def _name(metric: Metric, node: bool = False) -> str:

@@ -16,8 +16,10 @@ from allocscope.history.segment import Segment, SegmentWriter
 from allocscope.model import metrics
 from allocscope.model.owner import Owner
 from allocscope.model.sample import parse
+from allocscope.settings import Settings
 from tests.lab.recording import MIDNIGHT, Recording
 from tests.lab.synthetic import AGENT, BusyHost, Host
+from tests.lab.working_host import WorkingHost
 
 
 def ours(sample):
@@ -45,9 +47,20 @@ def test_every_series_at_every_level_comes_back_from_memory_and_from_the_disk(tm
     assert modes == {0o700, 0o600}
 
 
-COLUMNS = st.dictionaries(
-    st.sampled_from("xyz"),
-    st.dictionaries(st.sampled_from(["", "a", "b", "ü", "d"]), st.integers(-(2**61), 2**61), min_size=1),
+OWNERS = [f'role="task",alloc_id="{each}",task="t",process=""' for each in "ab"] + ['alloc_id="a",task="u"']
+JOBS = [f'namespace="n",nomad_job="{each}",task_group="g"' for each in "jk"]
+LABELS = {
+    "x": ["", "a", "b", "ü", "d"],
+    "allocscope_y": OWNERS,
+    "allocscope_job_y": [f'{job},role="task"' for job in JOBS] + ["?"],
+    "allocscope_alloc_info": [f'alloc_id="{each}",{job}' for each in "ab" for job in JOBS],
+}
+COLUMNS = st.fixed_dictionaries(
+    {},
+    optional={
+        name: st.dictionaries(st.sampled_from(labels), st.integers(-(2**59), 2**59), min_size=1)
+        for name, labels in LABELS.items()
+    },
 )
 
 
@@ -61,6 +74,16 @@ def test_any_readings_come_back_in_whatever_order_they_are_asked_for(states, ran
     found = list(Segment(b"".join(map(SegmentWriter(readings[0]).frame, readings))))
     for index in random.choices(range(len(states)), k=20):
         assert dict(found[index].sample().series) == states[index]
+
+
+def test_a_week_of_a_hundred_busy_allocations_fits_the_cap(tmp_path):
+    host = WorkingHost(100, jobs=100)
+    with Recording(host, tmp_path) as recording:
+        first, later = (
+            recording.run(each, host.work) and next(tmp_path.iterdir()).stat().st_size for each in (2, 10)
+        )
+    half_an_hour = first + 178 * (later - first) / 10
+    assert half_an_hour * 48 * 7 < Settings().history_bytes
 
 
 @pytest.mark.parametrize("interval", [None, 1, 5, 10, 15, 30, 60])

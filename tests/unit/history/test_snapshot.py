@@ -15,8 +15,10 @@ import pytest
 from allocscope.commands import snapshot as snapshot_command
 from allocscope.history import frames
 from allocscope.history.anonymize import KEPT_LABELS
+from allocscope.history.archive import Archive
 from allocscope.history.snapshot import CheckLine
 from allocscope.model import metrics
+from allocscope.model.sample import parse
 from tests.lab.agent import ALLOCSCOPE
 from tests.lab.recording import MIDNIGHT
 
@@ -99,6 +101,12 @@ def test_the_first_format_still_opens(command, source):
     assert (status, document["seconds"]) == (1, 70)
     assert (culprit["nomad_job"], culprit["alloc_id"][:8], culprit["pid"]) == ("checkout", "bf428e1d", 1002)
     assert "40 req/s" in finding["summary"]
+
+
+def test_the_first_format_gives_every_series_as_it_was_served():
+    *_, last = Archive.in_directory(SAMPLES / "v1").readings(0, STORM)
+    served = parse((SAMPLES / "v1.txt").read_bytes(), 0).series
+    assert {name: last.sample().series[name] for name in served} == served
 
 
 @pytest.mark.parametrize("arguments", [["diagnose"], ["top", "--once"]])
@@ -188,6 +196,7 @@ def mutated(value, chance):
 def test_any_snapshot_gives_an_answer_or_one_line(tmp_path, command, seeds):
     whole = (SAMPLES / "v1.snapshot").read_bytes()
     decoded = [msgspec.msgpack.decode(each) for each in frames.unpack(whole.split(b"\n", 2)[2])]
+    again = ["snapshot", "--anonymize", "--output", tmp_path / "again"]
     for seed in seeds:
         chance, changed = random.Random(seed), list(decoded)
         if seed % 5:
@@ -200,7 +209,7 @@ def test_any_snapshot_gives_an_answer_or_one_line(tmp_path, command, seeds):
                 whole[:start] + chance.randbytes(chance.randrange(9)) + whole[start + chance.randrange(9) :]
             )
         (tmp_path / "file").write_bytes(content)
-        arguments = chance.choice([["diagnose"], ["diagnose", "--since", "3m"], ["top", "--once"]])
+        arguments = chance.choice([["diagnose"], ["diagnose", "--since", "3m"], ["top", "--once"], again])
         status, text = command(*arguments, "--from", tmp_path / "file")
         assert status in (0, 1) or text.count("\n") == 1, seed
         assert text.replace("\n", "").isprintable(), seed
