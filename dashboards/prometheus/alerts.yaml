@@ -254,6 +254,18 @@ groups:
       description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
       runbook_url: docs/runbook.md#script-checks
       dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
+  - alert: AllocscopeServiceFlapping
+    expr: max_over_time(allocscope_finding{kind="service-flapping"}[5m]) or max_over_time(allocscope_finding{exported_kind="service-flapping"}[5m])
+    for: 10m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: service-flapping
+      cause: '{{ (or $labels.exported_cause $labels.cause) }}'
+    annotations:
+      summary: 'A service comes and goes in Consul on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#service-flapping
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
   - alert: AllocscopeStatedbSyncs
     expr: max_over_time(allocscope_finding{kind="statedb-syncs"}[5m]) or max_over_time(allocscope_finding{exported_kind="statedb-syncs"}[5m])
     for: 10m

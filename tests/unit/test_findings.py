@@ -1,5 +1,7 @@
 """Each rule, on loads that are charged to the real ledger. tests/casebook has them on real Nomad."""
 
+from graphlib import TopologicalSorter
+
 import pytest
 
 from allocscope.commands.diagnosis import as_json, as_lines
@@ -499,6 +501,19 @@ def test_orphans_get_the_cause_that_was_measured(cause, words):
     host.ledger.replace(metrics.ORPHAN_INFO, {(*task, cause): 1} if cause else {})
     finding = only(still(host), "orphans")
     assert owners(finding.culprits) == [task] and words in advice_text(finding)
+
+
+def test_of_a_task_that_was_started_anew_the_orphans_pid_is_named(host):
+    task = host.allocate("httpd").task
+    host.gauges[metrics.ORPHANS][task] = 1
+    host.ledger.replace(metrics.ORPHAN_PROCESS_INFO, {(*task, "77"): 1})
+    assert only(still(host), "orphans").culprits[0].members[0].pid == 77
+
+
+def test_no_kind_follows_from_itself():
+    assert set(TopologicalSorter({name: kind.follows for name, kind in KINDS.items()}).static_order()) == set(
+        KINDS
+    )
 
 
 def test_a_kill_outlives_its_series_in_a_long_window(host):

@@ -104,4 +104,5 @@ def who(parties: Sequence[Party], otherwise: str = "an unnamed process") -> str:
     """The subject of a headline, always in the singular."""
     if not parties:
         return otherwise
-    return parties[0].subject + (f" (and {len(parties) - 1:,} more)" if len(parties) > 1 else "")
+    more = sum(party.share >= parties[0].share / 20 for party in parties[1:])
+    return parties[0].subject + (f" (and {more:,} more)" if more else "")

@@ -1,6 +1,7 @@
 """What defines a kind of finding, and what its rule works with."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from allocscope.findings.finding import Culprit, Finding, Party
@@ -69,10 +70,11 @@ class Inquiry:
         describe: Callable[[Summer[_Bearer]], str],
         whole: float = 0,
         role: Role = "task",
+        pids: Mapping[Owner, int] | None = None,
     ) -> list[Party]:
         """Sums the loads by job, heaviest first. Shares are of `whole`, or else of all these loads.
 
-        `role` is for loads that are charged to a job as a whole.
+        `role` is for loads that are charged to a job as a whole. `pids` are known better to the rule.
         """
         whole = max(whole, sum(loads.values())) or 1
 
@@ -81,7 +83,7 @@ class Inquiry:
 
         def member(bearer: _Bearer) -> Culprit:
             owner, names = _owner(bearer, role), self._names(bearer)
-            pid = self.window.pid(owner)
+            pid = (pids or {}).get(owner) or self.window.pid(self._main_tasks.get(owner, owner))
             return Culprit(*owner, pid, *names[:3], evidence([bearer]), loads[bearer] / whole)
 
         parties = []
@@ -92,6 +94,12 @@ class Inquiry:
             members = [member(bearer) for bearer in bearers]
             parties.append(Party(name, sum(party.values()) / whole, evidence(bearers), members))
         return sorted(parties, key=lambda party: (-party.share, party.name))
+
+    @cached_property
+    def _main_tasks(self) -> dict[Owner, Owner]:
+        """For what is charged to an allocation as a whole, its oldest task gives the PID."""
+        tasks = sorted((pids, task) for task, pids in self.window.pids.items() if task.role == "task")
+        return {Owner("task", task.alloc_id): task for _, task in reversed(tasks)}
 
     def _names(self, bearer: Bearer) -> AllocationNames:
         return (
@@ -109,6 +117,8 @@ class Kind(NamedTuple):
     rule: Callable[[Inquiry], Finding | None]
     # Without one of these, finding nothing means unknown and not healthy.
     needs: Sequence[Metric]
+    # Without one of these it is judged only in part, which a note says.
+    wants: Sequence[Metric] = ()
     # Any other reason why finding nothing would mean unknown.
     blind: Callable[[Window], str | None] = lambda window: None
     # Whether each job is judged by itself, and not for its part in a load on the whole node.

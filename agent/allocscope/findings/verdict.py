@@ -1,6 +1,6 @@
 """Runs every rule on a window, and says what could not be judged."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -66,12 +66,17 @@ def judge(window: Window, limits: Mapping[tuple[str, str], float] | None = None)
             healthy.append(name)
     if host_saturated.is_explained(found):
         del found[host_saturated.KIND.name]
-    return Verdict(_as_stories(found), unknown, healthy, list(_notes(window, tuning)), events_in(window))
+    notes = list(_notes(window, tuning, [*found, *healthy]))
+    return Verdict(_as_stories(found), unknown, healthy, notes, events_in(window))
 
 
 def _apply(kind: Kind, inquiry: Inquiry) -> Finding | None:
     finding = kind.rule(inquiry)
-    if not finding or not inquiry.silenced or kind.each_job:
+    if not finding or kind.each_job:
+        return finding
+    # Beside a far larger one, a bystander's part in the load is no blame.
+    finding.culprits = [each for each in finding.culprits if each.share >= finding.culprits[0].share / 100]
+    if not inquiry.silenced:
         return finding
     # A load on the whole node is still a finding if it would be one without the silenced jobs.
     culprits = [party for party in finding.culprits if party.job not in inquiry.silenced]
@@ -121,7 +126,7 @@ def _as_stories(found: dict[str, Finding]) -> dict[str, Finding]:
     return {name: found[name] for story in stories.values() for name in story}
 
 
-def _notes(window: Window, tuning: Tuning) -> Iterator[str]:
+def _notes(window: Window, tuning: Tuning, judged: Sequence[str]) -> Iterator[str]:
     if window.seconds < 60:
         yield f"A window of {duration(window.seconds)} can miss the snapshot that Nomad saves every 60 s."
     if dropped := window.increase(metrics.DROPPED).without(table="hook_runs").by("table"):
@@ -132,6 +137,10 @@ def _notes(window: Window, tuning: Tuning) -> Iterator[str]:
         names = {window.allocation(each.alloc_id).job_name or each.process or each.role for each in owners}
         named = f" ({listed(sorted(names))})" if names else ""
         yield f"Before this window, the agent counted {count(kills, 'OOM kill')}{named}."
+    for name in judged:
+        for metric in KINDS[name].wants:
+            if reason := window.unknown(metric):
+                yield f"{name} was judged without {metric.name}: {reason}."
     if tuning.limits:
         changed = [f"{kind}.{name}={value:.12g}" for (kind, name), value in sorted(tuning.limits.items())]
         yield f"Changed limits: {', '.join(changed)}."

@@ -500,6 +500,14 @@ ORPHAN_INFO = _plain(
     "cause",
     level="alloc",
 )
+ORPHAN_PROCESS_INFO = _plain(
+    "orphan_process_info",
+    "gauge",
+    "The PID of each owner's oldest orphan.",
+    *OWNER_LABELS,
+    "pid",
+    level="alloc",
+)
 UNNAMED = _plain(
     "unnamed_processes",
     "gauge",

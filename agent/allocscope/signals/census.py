@@ -9,7 +9,7 @@ from allocscope.attribution.registry import Identity, Registry
 from allocscope.kernel.bpf import Map
 from allocscope.kernel.layouts import U32, integers
 from allocscope.kernel.layouts.usage import HEADCOUNT
-from allocscope.model.metrics import ORPHANS, PROCESS_INFO
+from allocscope.model.metrics import ORPHAN_PROCESS_INFO, ORPHANS, PROCESS_INFO
 from allocscope.model.owner import Owner
 from allocscope.signals.holdings import Holdings
 
@@ -59,6 +59,7 @@ class Census:
             self._list_processes()
         now = self._ledger.clock()
         orphans: Counter[Owner] = Counter()
+        pids: dict[tuple[str, ...], int] = {}
         self.orphans = {}
         for owner_id, identity, owner, task in self._of_tasks:
             ended = ended_for(owner.alloc_id, task) or 0
@@ -67,7 +68,9 @@ class Census:
             ):
                 self.orphans[owner_id] = self._processes[owner_id]
                 orphans[owner] += self._processes[owner_id]
+                pids[*owner, str(self.oldest_pids[owner_id])] = 1
         self._ledger.gauge(ORPHANS, orphans)
+        self._ledger.replace(ORPHAN_PROCESS_INFO, pids)
 
     def _list_processes(self) -> None:
         pids: dict[bytes, int] = {}

@@ -198,4 +198,5 @@ KIND = Kind(
     (READS, BYTES, LIST_READS, LIST_BYTES),
     rule,
     needs=(metrics.CONSUL_REQUESTS, metrics.CONSUL_RESPONSE_BYTES),
+    follows=("consul-connection-cap",),
 )

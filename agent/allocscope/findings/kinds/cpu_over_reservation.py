@@ -64,7 +64,7 @@ KIND = Kind(
     {"use": "The task's own code uses it."},
     (RATIO, MHZ),
     rule,
-    needs=(metrics.CPU_SECONDS,),
+    needs=(metrics.CPU_SECONDS, metrics.CPU_RESERVED),
     blind=lambda window: unknown_reservations(window) or unmeasured_tasks(window),
     each_job=True,
     alert_after="15m",

@@ -63,7 +63,7 @@ KIND = Kind(
     {"idle": "The task was measured throughout, and was nearly idle."},
     (RATIO, MHZ),
     rule,
-    needs=(metrics.CPU_SECONDS,),
+    needs=(metrics.CPU_SECONDS, metrics.CPU_RESERVED),
     blind=lambda window: unknown_reservations(window) or unmeasured_tasks(window),
     each_job=True,
     alert_after="6h",

@@ -165,6 +165,7 @@ KIND = Kind(
     (HOURS, OVERRUN_HOURS, FREE),
     rule,
     needs=(metrics.DISK_AVAILABLE,),
+    wants=(metrics.DISK_APPENDED,),
     blind=unknown_disks,
     follows=("log-flood",),
 )

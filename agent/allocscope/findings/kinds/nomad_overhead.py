@@ -19,9 +19,14 @@ CORES = Limit("cores", 0.5, "cores that they use at least, beyond what starting 
 HOST_CPU = Limit("host-cpu", 0.05, "of the host's CPUs that they use at least")
 HOST_MEMORY = Limit("host-memory", 0.0625, "of the host's memory that they hold at least")
 API_BYTES = Limit("api-bytes", 2_000_000, "bytes a second that callers exchange with a busy agent's HTTP API")
-CHROOTS = Limit("chroots", 0.01, "of its time that the agent spends on large chroots for batch tasks")
+CHROOTS = Limit(
+    "chroots",
+    0.01,
+    "of its time that the agent spends on large chroots for batch tasks; five times as much is a warning",
+)
 
 _LEAST_BYTES = 2**29
+_HARMFUL_CHROOTS = 5
 # Memory that Nomad holds does harm once it is this much of the host's, or once no more than this is
 # available.
 _SCARCE = 0.25
@@ -48,8 +53,8 @@ _ON_BEHALF = Advice(
     "Make their templates change less often, and their artifacts smaller.",
 )
 _AGENT = Advice(
-    "No caller, chroot or template accounts for the agent's CPU time. Possibly it goes to the statistics of"
-    " its allocations, or to a server in the same process.",
+    "No caller, chroot or template was seen to account for the agent's CPU time. Possibly it goes to the"
+    " statistics of its allocations, or to a server in the same process.",
     "'sudo allocscope explain' with the agent's PID shows where the time goes.",
 )
 
@@ -113,11 +118,12 @@ def rule(inquiry: Inquiry) -> Finding | None:
     else:
         return None
     scarce = _nomads(memory) >= _SCARCE * host_memory or (free_memory_share(window) or 0) <= _SCARCE
+    harmful = max(cpu_excess, chroot_excess / _HARMFUL_CHROOTS) >= 1 if cause == "cpu" else scarce
     by_role = cores if cause == "cpu" else memory
     roles = sorted(by_role.keys() & set(OVERHEAD_ROLES), key=lambda role: -by_role[role])
     processes = window.now(metrics.PROCESSES, node=True).by("role")
     return Finding(
-        "warning" if cause == "cpu" or scarce else "info",
+        "warning" if harmful else "info",
         cause,
         max(cpu_excess, chroot_excess) if cause == "cpu" else memory_excess,
         headline,
@@ -247,6 +253,7 @@ KIND = Kind(
     (TASKS, CORES, HOST_CPU, HOST_MEMORY, API_BYTES, CHROOTS),
     rule,
     needs=(metrics.HOST_MEMORY, metrics.CPU_SECONDS, metrics.MEMORY_ANON),
+    wants=(metrics.API_RESPONSE_BYTES,),
     alert_after="30m",
     follows=("template-renders", "log-flood", "restart-loop", "proc-scans", "orphans", "consul-polling"),
 )

@@ -1,13 +1,14 @@
 """orphans."""
 
 from collections import Counter
+from typing import cast
 
 from allocscope.findings.finding import Advice, Finding, who
 from allocscope.findings.kind import Inquiry, Kind, Limit
 from allocscope.findings.readings import of_a_core
 from allocscope.findings.versions import client_lacks
 from allocscope.model import metrics
-from allocscope.model.owner import Owner
+from allocscope.model.owner import Owner, Role
 from allocscope.model.units import count, size
 
 PROCESSES = Limit("processes", 1, "processes that are alive a minute after their task or allocation ended")
@@ -68,7 +69,15 @@ def rule(inquiry: Inquiry) -> Finding | None:
         cause, remedy = advice["never-started"]
         advice["never-started"] = Advice(cause, f"{remedy} Nomad 1.9.4 and later end such executors.")
     memory, cores = window.now(metrics.MEMORY_ANON).by_owner(), window.rate(metrics.CPU_SECONDS).by_owner()
-    culprits = inquiry.rank(left, lambda of: f"{count(of(left), 'process', 'processes')}, {size(of(memory))}")
+    # A task that was started anew has two PIDs, and only the orphan's may be named.
+    pids = {
+        Owner(cast(Role, labels["role"]), labels["alloc_id"], labels["task"]): int(labels["pid"])
+        for labels, _ in window.now(metrics.ORPHAN_PROCESS_INFO)
+        if labels["pid"].isdecimal()
+    }
+    culprits = inquiry.rank(
+        left, lambda of: f"{count(of(left), 'process', 'processes')}, {size(of(memory))}", pids=pids
+    )
     return Finding(
         "warning",
         ordered[0],

@@ -37,12 +37,16 @@ _ADVICE = {
         'A template of the task keeps changing, and its change_mode is "restart".',
         'Set change_mode = "signal" or "noop", or give the template a wait block or steadier data.',
     ),
+    "executor-lost": Advice(
+        "The task's executor dies, and Nomad starts the task again.",
+        "executor.out in the task's directory and 'journalctl -k' show why the executor died.",
+    ),
     "unknown": Advice(
         "Nomad's reason was not recorded. Possibly the task exits, fails a check or has a changing template.",
         f"'nomad alloc status' shows why it restarts.{_DELAY}",
     ),
 }
-_RECORDED = {"exit": "exit", "failed_start": "failed-start", "check": "check", "template": "template"}
+_RECORDED = {cause.replace("-", "_"): cause for cause in _ADVICE}
 
 
 def looping_tasks(window: Window) -> dict[Owner, float]:
@@ -106,6 +110,7 @@ KIND = Kind(
     (STARTS,),
     rule,
     needs=(metrics.TASK_STARTS,),
+    wants=(metrics.TASK_RESTARTS,),
     each_job=True,
     events=tuple(_ADVICE),
     follows=("oom",),

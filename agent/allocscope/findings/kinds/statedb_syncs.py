@@ -186,5 +186,6 @@ KIND = Kind(
     (RATE, TIME, ROUTINE_BATCH, ENDED),
     rule,
     needs=(metrics.FSYNCS,),
+    wants=(metrics.FSYNC_SECONDS,),
     follows=("restart-loop", "disk-io"),
 )
