@@ -5,12 +5,15 @@ import json
 import os
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from allocscope.inventory.allocation_poller import POLL_SECONDS
 from allocscope.nomad.access import check_access
+from allocscope.nomad.bolt import Moved, Snapshot, Unreadable
+from allocscope.nomad.version import release
 from tests.lab import jobs, programs
 from tests.lab.inventory import Driver
 from tests.lab.nomad import TOTAL_COMPUTE_MHZ, Cluster
@@ -41,6 +44,16 @@ def dispatch(cluster, parent, count=1):
     for _ in range(count):
         child = cluster.post(f"/v1/job/{parent['ID']}/dispatch", {"Meta": {"team": "dispatcher"}})
         yield parent | {"ID": child["DispatchedJobID"]}
+
+
+def buckets_in(state_db):
+    with state_db.open("rb") as file:
+        while True:
+            with suppress(Moved, Unreadable):
+                snapshot = Snapshot(file.fileno())
+                buckets = snapshot.read(snapshot.top().buckets[b"allocations"]).buckets
+                snapshot.confirm()
+                return buckets
 
 
 def toggle(cluster, times=1):
@@ -174,6 +187,7 @@ def test_nomad_restarts_and_collects_while_we_read(lab, version):
 
     # From 1.6 on the client writes to an allocation's bucket once more after it has deleted it.
     cluster.server.request("/v1/system/gc", method="PUT")
+    assert len(buckets_in(cluster.state_db)) > 1 or release(version) < (1, 6)
     for each in alone, Driver.of(cluster, {"NOMAD_ADDR": f"http://127.0.0.1:{lab.free_port()}"}):
         each.expect({"live": 1, "terminal": 0}, "allocations", "state")
         assert each.expect(100e6, "node_task_cpu_reserved_hertz").by("dropped_total", "table").keys() <= {

@@ -131,6 +131,7 @@ class Cluster:
         )
         if layout == "separate":
             self.server = NomadAgent(self, "server", packaged, 5646, [shared, *server_configs])
+        self._client_configs = [shared, client]
         self.state_db = Path(state_dir or self.client.data_dir / "client") / "state.db"
         self.alloc_dir = Path(alloc_dir or self.client.data_dir / "alloc")
         self.raft_db = self.server.data_dir / "server/raft/raft.db"
@@ -157,6 +158,20 @@ class Cluster:
             return None
 
         self.node_id = self.client.wait_for(ready_node, "the node to be ready")
+
+    def add_client(self, config=""):
+        """A second client on this host, called "second". Returns its node's id once that is ready."""
+        configs = [*self._client_configs, config]
+        NomadAgent(self, "second", programs.nomad(self.version), 6646, configs).start()
+
+        def ready():
+            return [
+                node["ID"]
+                for node in self.get("/v1/nodes")
+                if (node["Name"], node["Status"]) == ("second", "ready")
+            ]
+
+        return self.server.wait_for(ready, "the second node to be ready")[0]
 
     def get(self, path):
         return self.server.request(path)

@@ -9,6 +9,7 @@ import pytest
 from tests.lab import jobs, programs
 from tests.lab.agent import ALLOCSCOPE, Allocscope
 from tests.lab.consul import Consul
+from tests.lab.hooks import hook_of
 from tests.lab.host import Host
 from tests.lab.nomad import Cluster
 from tests.lab.support import wait_for
@@ -57,17 +58,21 @@ def test_templates_and_artifacts_by_task(lab, version, sandbox):
             "fetches", "sleep 600", Artifacts=[{"GetterSource": url, "RelativeDest": each} for each in "ab"]
         ),
     ]
-    job = jobs.job("web", *tasks)
+    job = jobs.job(
+        "web", *tasks, jobs.task("secret", "sleep 600", Templates=[template("text", "secrets/out")])
+    )
     [alloc_id] = cluster.run(job)
     output = lab.inside(cluster.alloc_dir / alloc_id / f"busy.1/local/{OTHER_ID}/x/out")
-    wait_for(lambda: agent.scrape().sum("node_task_measured") == 3, "every task")
+    wait_for(lambda: agent.scrape().sum("node_task_measured") == 4, "every task")
     before = agent.scrape().by(RENDERS, "task", role="agent", alloc_id=alloc_id)
-    assert before.keys() == {"busy.1", "calm"}
+    # A sync in secrets/, which is a tmpfs, has no event.
+    sees_secrets = sandbox or hook_of(agent.scrape(), "agentwork") == "fentry"
+    assert before == {"busy.1": 1, "calm": 1} | ({"secret": 1} if sees_secrets else {})
     for value in "123":
         host.consul.put("/v1/kv/busy", value.encode())
         wait_for(lambda value=value: output.read_text() == value, "the render")
-    scrape = agent.expect(before | {"busy.1": before["busy.1"] + 3}, RENDERS, "task", alloc_id=alloc_id)
-    assert scrape.sum(f"node_{RENDERS}") == sum(before.values()) + 3 == 5
+    scrape = agent.expect(before | {"busy.1": 4}, RENDERS, "task", alloc_id=alloc_id)
+    assert scrape.sum(f"node_{RENDERS}") == sum(before.values()) + 3
     assert scrape.by("artifact_downloads_total", "alloc_id", "task") == {(alloc_id, "fetches"): 2}
     assert scrape.sum("tcp_received_bytes_total", role="agent", task="fetches") > 200_000
     assert (scrape.sum("cpu_seconds_total", role="agent", task="busy.1") > 0) == sandbox

@@ -49,7 +49,7 @@ def unknown_reservations(window: Window) -> str | None:
     """Why use cannot be set against reservations."""
     if not window.now(metrics.CPU_RESERVED, node=True).total():
         # Without state.db, as with `nomad agent -dev`, reservations come from the API.
-        return window.probe_problem("statedb")
+        return window.unknown(metrics.CPU_RESERVED) or window.probe_problem("statedb")
     if (
         window.core_hertz
         or window.now(metrics.CPU_RESERVED).by_owner().keys() <= reserved_cores(window).keys()
