@@ -1,6 +1,7 @@
-"""What runs beside a task's main process, and helpers whose directories belong to another user."""
+"""What runs beside a task's main process, and a Nomad with another user's directories or in a container."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -8,6 +9,8 @@ from tests.lab import jobs, loads, programs, truth
 from tests.lab.agent import Allocscope
 from tests.lab.nomad import Cluster
 from tests.lab.puppet import run_puppet
+from tests.lab.stand_ins import run_under_shim
+from tests.lab.support import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -73,3 +76,21 @@ def test_all_is_named_after_the_data_directory_was_given_away(cluster):
         assert truth.assert_processes_named(late, cluster, *puppets).sum("dropped_total", table="owners") == 0
     checks = json.loads(lab.run(["allocscope", "check", "--json"], check=False).stdout)["checks"]
     assert [each["status"] for each in checks if each["name"] == "Nomad's processes"] == ["ok"]
+
+
+def child_of(lab, pid):
+    return next((str(each) for each in lab.pids() if truth.status(each)["PPid"] == str(pid)), None)
+
+
+def test_nomad_in_a_container_is_found_again_after_a_restart(cluster, agent):
+    """It is the container's first program. The second start finds the container's cgroup known."""
+    lab, container_id = cluster.lab, "c0" * 32
+    cluster.client.stop()
+    for _ in range(2):
+        shim = run_under_shim(lab, "k8s.io", container_id, f"docker/{container_id}", cluster.client.argv)
+        pid = wait_for(partial(child_of, lab, shim.pid), "the container")
+        agent.expect(1, "client_info", timeout=30, pid=pid)
+        agent.expect(1, "process_info", role="agent", pid=pid)
+        lab.run(["kill", "-KILL", pid])
+        shim.wait()
+    cluster.client.start()

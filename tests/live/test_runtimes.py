@@ -94,20 +94,6 @@ def test_a_name_like_a_tasks_makes_no_task(agent, how):
             assert puppet.alloc_id not in each.eventually(check).text
 
 
-def test_nomad_in_a_container_is_found_again_after_a_restart(agent):
-    lab, container_id = agent.lab, "c0" * 32
-    first = puppet_as_nomad(lab, "agent")
-    first.process.kill()
-    first.process.wait()
-    argv, directory = [lab.directory / "nomad", "agent"], lab.directory / first.socket_name
-    for _ in range(2):
-        shim = run_under_shim(lab, "k8s.io", container_id, f"docker/{container_id}", argv, cwd=directory)
-        first.wait()
-        agent.expect(1, "process_info", role="agent", pid=str(first.pid))
-        lab.run(["kill", "-KILL", first.pid])
-        shim.wait()
-
-
 def test_what_cannot_be_named_is_said(agent):
     lab = agent.lab
     executor = puppet_as_nomad(lab, "executor", '{"log_file": "in a form of the future"}')
@@ -119,6 +105,7 @@ def test_what_cannot_be_named_is_said(agent):
     unnamed = {("executor", "arguments"): 1, ("runtime", "container"): 1}
     agent.expect(unnamed, "unnamed_processes", "role", "reason")
     agent.expect(3, "dropped_total", table="owners")
+    assert f"cannot tie the executor with PID {executor.pid}" in agent.log()
 
     def check(scrape):
         named = scrape.sum("proc_scans_total", role="task")

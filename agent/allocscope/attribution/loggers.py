@@ -38,7 +38,7 @@ class Loggers:
         self._unlogged: dict[Owner, float] = {}
 
     def watch(self, owner_id: int, pid: int, start: float) -> None:
-        self._registry.expect(owner_id, pid)
+        self._registry.expect(owner_id, pid).name_due = start + _PATIENCE_SECONDS
         self._waiting[owner_id] = _Waiting(pid, start, start + _SHORTEST_PAUSE)
 
     def task_started(self, task: Owner, *, with_docker_logger: bool = False) -> None:
@@ -75,6 +75,7 @@ class Loggers:
             self._unnamed.clear(waiting.pid)
             self._registry.name(owner_id, owner, waiting.pid)
         else:
+            self._registry.expect(owner_id).name_due = now
             self._unnamed.note(waiting.pid, role, "no_log")
         return owner
 

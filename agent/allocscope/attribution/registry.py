@@ -11,10 +11,12 @@ RETIREMENT_SECONDS = 30
 
 
 class Identity:
-    __slots__ = ("account", "born", "last_active", "owner", "pid", "release", "retirement", "superseded")
+    __slots__ = ("account", "last_active", "name_due", "owner", "pid", "release", "retirement", "superseded")
 
     def __init__(self, now: float) -> None:
-        self.born = self.last_active = now
+        self.last_active = now
+        # Until then its counts wait for its name.
+        self.name_due = now + NAMING_SECONDS
         self.owner: Owner | None = None
         # None while counts wait for the name.
         self.account: Account | None = None
@@ -79,7 +81,7 @@ class Registry:
             self.on_unknown(owner_id)
         if identity.account is None:
             nameless = not owner_id >> ids.ROLE_BITS
-            if nameless or self.ledger.clock() - identity.born >= NAMING_SECONDS:
+            if nameless or self.ledger.clock() >= identity.name_due:
                 identity.account = self.ledger.unnamed(ids.role_of(owner_id))
         return identity
 

@@ -1,5 +1,6 @@
 """Processes that are, or may be, Nomad's and whose allocation could not be established."""
 
+import logging
 from collections import Counter
 from typing import Literal
 
@@ -7,6 +8,8 @@ from allocscope.attribution.ledger import Ledger
 from allocscope.model.metrics import UNNAMED
 from allocscope.model.owner import Role
 from allocscope.nomad.processes import ProcFs
+
+log = logging.getLogger(__name__)
 
 # commands/checks/owners.py explains each.
 Reason = Literal["arguments", "user", "no_log", "container"]
@@ -18,6 +21,7 @@ class Unnamed:
         self._ledger = ledger
         self._procfs = procfs
         self._by_pid: dict[int, tuple[Role, Reason]] = {}
+        self._logged: set[Reason] = set()
         ledger.drop("owners", 0)
 
     def __bool__(self) -> bool:
@@ -29,6 +33,9 @@ class Unnamed:
             self._ledger.drop("owners")
             if len(self._by_pid) < _MAX_PROCESSES:
                 self._by_pid[pid] = role, reason
+        if reason not in self._logged:
+            self._logged.add(reason)
+            log.warning("cannot tie the %s with PID %d to an allocation; see 'allocscope check'", role, pid)
 
     def clear(self, pid: int) -> None:
         self._by_pid.pop(pid, None)

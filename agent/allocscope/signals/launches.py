@@ -29,7 +29,8 @@ class Launches:
     def adopt(self, task_id: int, launch: Launch, main_pid: int) -> None:
         """For a task older than allocscope. `main_pid` is 0 if its main process is not alive."""
         main_pid = main_pid or _SOME_PID * launch.happened
-        value = LAUNCHES.pack(0, launch.executors_cgroup, launch.mains_cgroup, main_pid, 0)
+        execs, *_ = self._entry(task_id)
+        value = LAUNCHES.pack(execs, launch.executors_cgroup, launch.mains_cgroup, main_pid, 0)
         if not self._table.put(U32.pack(task_id), value):
             self._registry.ledger.drop("launches")
 
@@ -52,9 +53,11 @@ class Launches:
         for owner_id in owner_ids:
             self._table.delete(U32.pack(owner_id))
 
+    def _entry(self, task_id: int) -> tuple[int, ...]:
+        return LAUNCHES.unpack(self._table.get(U32.pack(task_id)) or bytes(LAUNCHES.size))
+
     def _launch_of(self, task_id: int) -> Launch | None:
-        value = self._table.get(U32.pack(task_id))
-        _, executors_cgroup, mains_cgroup, main_pid, _ = LAUNCHES.unpack(value or bytes(LAUNCHES.size))
+        _, executors_cgroup, mains_cgroup, main_pid, _ = self._entry(task_id)
         # A container's entry only counts commands.
         return Launch(bool(main_pid), executors_cgroup, mains_cgroup) if executors_cgroup else None
 
