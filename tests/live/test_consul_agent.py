@@ -95,6 +95,8 @@ def test_registration_checks_and_deregistration_carry_their_allocation(lab, vers
                 <= scrape.sum("proc_scans_total", role="task", alloc_id=alloc)
                 <= runs["begun"]
             )
+            # Each of the two checks may also have been ended before its first command.
+            assert runs["begun"] <= scrape.sum("task_execs_total", alloc_id=alloc) <= runs["begun"] + 2
         by_job = scrape.by(
             "job_consul_requests_total",
             "nomad_job",

@@ -22,6 +22,7 @@ SERVICE, SIGNALS = "tests/vm/inside/test_service.py", "tests/vm/inside/test_sign
 FILE_SYSTEMS = "tests/vm/inside/test_file_systems.py"
 TASK_HEALTH = "tests/vm/inside/test_task_health.py"
 CONSUL = "tests/vm/inside/test_consul.py"
+RUNTIMES = ["tests/vm/inside/test_podman.py", "tests/vm/inside/test_containerd.py"]
 
 # Live tests that can mean nothing in the guest, and why.
 NOT_IN_GUEST = {
@@ -78,6 +79,7 @@ FULL = [
     *(site(kernel, "systemd", "first", "late", "events", "tracepoint") for kernel in image.KERNELS),
     *(site(kernel, "cgroupfs", "first", "restarted") for kernel in image.KERNELS),
     site("6.1", "old-nomad", "first", "late"),
+    *(Pass(f"{kernel}-runtimes", kernel, [*PYTEST, *RUNTIMES]) for kernel in image.KERNELS),
     *(Pass(f"{kernel}-file-systems", kernel, [*PYTEST, FILE_SYSTEMS]) for kernel in image.KERNELS),
     *(Pass(f"{kernel}-task-health", kernel, [*PYTEST, TASK_HEALTH]) for kernel in image.KERNELS),
     Pass(unpacked.ARM64, unpacked.ARM64, [*PYTEST, "tests/vm/inside/test_arm64.py"]),
@@ -95,6 +97,7 @@ def fetch_programs(passes):
     programs.nomad()
     if passes != [SMOKE]:
         programs.prometheus()
+        programs.podman_driver()
         for version in programs.NOMAD_VERSIONS:
             programs.nomad(version)
 

@@ -11,10 +11,20 @@ RETIREMENT_SECONDS = 30
 
 
 class Identity:
-    __slots__ = ("account", "last_active", "name_due", "owner", "pid", "release", "retirement", "superseded")
+    __slots__ = (
+        "account",
+        "born",
+        "last_active",
+        "name_due",
+        "owner",
+        "pid",
+        "release",
+        "retirement",
+        "superseded",
+    )
 
     def __init__(self, now: float) -> None:
-        self.last_active = now
+        self.born = self.last_active = now
         # Until then its counts wait for its name.
         self.name_due = now + NAMING_SECONDS
         self.owner: Owner | None = None

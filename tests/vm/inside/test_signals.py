@@ -167,10 +167,12 @@ def test_container_and_its_loggers_are_named(site, kind):
 
 def test_docker_exec_belongs_to_the_task(site):
     worker = site.workers["docker-cni"]
-    rounds = worker.rounds()
+    rounds, execs = worker.rounds(), site.agent.scrape().sum("task_execs_total")
     sh("docker", "exec", worker.container, "/bin/busybox", "sh", "-c", workload.ROUND)
     assert worker.rounds() == rounds + 1
     scrape = site.assert_exact("docker-cni")
+    assert scrape.by("task_execs_total", "alloc_id") == {worker.alloc_id: execs + 1}
+    assert scrape.by("task_exec_cpu_seconds_total", "alloc_id").keys() == {worker.alloc_id}
     assert scrape.sum("task_starts_total", **worker.owner) == (0 if site.agent_is_late else 1)
 
 
@@ -257,6 +259,10 @@ def test_brief_container_is_itself_whatever_its_job_claims(site):
     def check(scrape):
         assert counted(scrape, **brief.owner) == as_served(brief.truth(), scrape)
         assert scrape.sum("task_starts_total", **brief.owner) == 1
+        assert scrape.by("cpu_seconds_total", "role", alloc_id=brief.alloc_id).keys() >= {
+            "logmon",
+            "docker_logger",
+        }
 
     site.agent.eventually(check, timeout=3)
     site.assert_exact("docker-host")
