@@ -1,6 +1,6 @@
 """`allocscope report` beside a replay of the CPU actuals script, on the same Nomad and Prometheus.
 
-The first run records the history into the lab's cache, which takes about three minutes and 1 GB.
+The first run records the history into the lab's cache, which takes about two minutes and 1 GB.
 """
 
 import argparse
@@ -30,11 +30,11 @@ class Setting(NamedTuple):
     rounds: int = 3
 
 
-# The report reads every scrape twice, for the mean and for the peak, where the script reads it once. It
+# The report reads CPU three times, and memory and throttling besides, where the script reads CPU once. It
 # gains by asking seldom and side by side: most where Prometheus has spare cores or is on another machine.
-SMALL, LARGE = Setting(100, 60), Setting(1000, 60)
-# One round of the last takes as long as three of another, and most of that is the relay's steady delay.
-SETTINGS = (SMALL, LARGE, Setting(1000, 300), Setting(1000, 60, round_trip_ms=5, rounds=1))
+def settings_for(groups, rounds):
+    # One round of the last takes as long as three of another, and most of that is the relay's steady delay.
+    return [Setting(groups, 60, rounds=rounds), Setting(groups, 60, round_trip_ms=5, rounds=1)]
 
 
 class Cost(NamedTuple):
@@ -69,7 +69,11 @@ def measure(lab, prometheus, argv, workbook, groups):
     seconds = time.perf_counter() - started
     cpu, queries = (new - old for new, old in zip(prometheus_totals(lab, prometheus), before, strict=True))
     own_cpu, kilobytes = map(float, usage_file.read_text().split())
-    headings, *rows = openpyxl.load_workbook(workbook, read_only=True).worksheets[0].values
+    book = openpyxl.load_workbook(workbook, read_only=True)
+    if "Advice" in book:
+        headings, *rows = book["Advice"].values
+        assert all(row[headings.index("Recommended Memory")] for row in rows)
+    headings, *rows = book.worksheets["Advice" in book].values
     assert len(rows) == groups and all(row[headings.index("30 Day Mean")] > 0 for row in rows)
     return Cost(seconds, own_cpu, cpu, queries, kilobytes * 1024 / 1e6)
 
@@ -158,23 +162,24 @@ def delayed(lab, url, seconds):
 
 def register(cluster, group):
     name = cpu_history.name_of(group)
-    task = jobs.task(name, "true", cpu=cpu_history.reservation_of(group))
+    task = jobs.task(name, "true", "exec", cpu=cpu_history.reservation_of(group), memory=512)
     # No node is in this datacenter, so nothing runs.
     cluster.submit(jobs.job(name, task, count=cpu_history.COUNT, group={"Name": name}, Datacenters=["none"]))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--loopback", action="store_true", help="leave out the setting with a round trip")
+    parser.add_argument("--groups", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=2, help="without a round trip; 0 leaves that out")
     args = parser.parse_args()
-    settings = [each for each in SETTINGS if not (args.loopback and each.round_trip_ms)]
+    settings = [each for each in settings_for(args.groups, args.rounds) if each.rounds]
     os.nice(10)
     for setting in settings:
         cpu_history.blocks(setting.groups, setting.scrape_seconds)
     print(
         f"{cpu_history.DAYS} days, four windows, {cpu_history.COUNT} allocations a group, each replaced once."
         f" All programs share {os.cpu_count()} cores. The script's replay and allocscope report take turns:"
-        f" the median (least-most) of {LARGE.rounds} rounds, or one round where there is a round trip."
+        f" the median (least-most) of {args.rounds} rounds, or one round where there is a round trip."
         " A pair is replay / report.\n"
     )
     print(
@@ -182,20 +187,12 @@ def main():
         " | Own CPU s | Prometheus CPU s | Queries | MB |"
     )
     print("|" + "---:|" * 10)
-    medians = {}
     with Lab() as lab:
-        cluster, registered = Cluster(lab), 0
+        cluster = Cluster(lab)
+        for group in range(args.groups):
+            register(cluster, group)
         for setting in settings:
-            for group in range(registered, setting.groups):
-                register(cluster, group)
-            registered = setting.groups
-            scripts, reports = compare(lab, cluster, setting)
-            medians[setting] = median_cost(reports)
-            print(table_row(setting, scripts, reports), flush=True)
-    growth = medians[LARGE].seconds / medians[SMALL].seconds
-    print(
-        f"\nFor {LARGE.groups // SMALL.groups} times the groups, the report takes {growth:.1f} times as long."
-    )
+            print(table_row(setting, *compare(lab, cluster, setting)), flush=True)
 
 
 if __name__ == "__main__":

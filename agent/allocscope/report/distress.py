@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from allocscope.model import metrics
-from allocscope.report.cluster import Cluster, GroupKey
+from allocscope.report.cluster import Cluster, GroupKey, TaskSpec
 from allocscope.report.plan import Plan
 from allocscope.report.prometheus import Prometheus, Series
 from allocscope.report.queries import ours
@@ -54,22 +54,34 @@ def read_distress(
 
     def highest(metric: str, some: Sequence[str], span: int) -> Iterator[tuple[str, str, float]]:
         # In steps of a day, so that a query which is too large can be halved by time.
-        days = Grid(grid.end, min(DAY, span), max(1, span // DAY))
+        days = _days(grid.end, span)
         series = plan.ask(prometheus, f"max_over_time(${metric}[{days.step}s]) > 0 < Inf", some, days)
         return (
             (alloc_id, task, float(np.fmax.reduce(each.values))) for alloc_id, task, each in tasks(series)
         )
 
+    # Nomad publishes this running total for every task. Reading each scrape of it pays only where a quota is
+    # likely, or where a look once a day shows that it has risen.
+    throttled = NOMAD + "cpu_throttled_periods"
+    risen = {
+        each[0] for each in tasks(plan.ask(prometheus, f"${throttled} > 0", ids, _days(grid.end, grid.span)))
+    }
+    limited = [
+        each for each in ids if each in risen or any(map(_may_have_quota, groups[each].tasks.values()))
+    ]
+
     wait = rate(ours(metrics.CPU_WAIT_SECONDS))
     periods = rate(ours(metrics.CPU_THROTTLED_PERIODS)), rate(ours(metrics.CPU_PERIODS))
     for kind, template in (
         ("throttled", f"{periods[0]} > {THROTTLED_SHARE} * {periods[1]}"),
-        ("throttled", f"{rate(NOMAD + 'cpu_throttled_periods')} > {THROTTLED_PER_SECOND}"),
+        ("throttled", f"{rate(throttled)} > {THROTTLED_PER_SECOND}"),
         ("starved", f"{wait} > {WAIT_PER_SECOND} > {WAIT_PER_USE} * {rate(ours(metrics.CPU_SECONDS))}"),
         ("thrashing", f"{rate(ours(metrics.MAJOR_FAULTS))} > {FAULTS_PER_SECOND}"),
         ("thrashing", f"{rate(ours(metrics.PRESSURE))} > {MEMORY_STALL_SHARE}"),
     ):
-        for alloc_id, task, series in tasks(plan.ask(prometheus, template, ids)):
+        for alloc_id, task, series in tasks(
+            plan.ask(prometheus, template, limited if throttled in template else ids)
+        ):
             if "extent" not in series.labels or label(series.labels, "resource") == "memory":
                 found[groups[alloc_id].key, task].kinds.add(kind)
 
@@ -103,3 +115,15 @@ def read_distress(
         distress = found[groups[alloc_id].key, task]
         distress.mapped = max(distress.mapped, size / MB)
     return found
+
+
+def _days(end: int, span: int) -> Grid:
+    return Grid(end, min(DAY, span), max(1, span // DAY))
+
+
+def _may_have_quota(task: TaskSpec) -> bool:
+    return (
+        task.ends
+        or task.cpu_hard_limit
+        or task.driver not in ("docker", "exec", "java", "podman", "raw_exec")
+    )

@@ -11,7 +11,7 @@ from allocscope.report.plan import Plan
 from allocscope.report.prometheus import Prometheus
 from allocscope.report.queries import ours
 from allocscope.report.resources import MB
-from allocscope.report.spelling import NOMAD
+from allocscope.report.spelling import NOMAD, SAME_TASK
 from allocscope.report.tracks import Mask, tracks_of
 
 # By allocation, then task.
@@ -20,35 +20,43 @@ TaskReadings = dict[str, dict[str, Readings]]
 
 class MemorySource(NamedTuple):
     name: str
-    # They are added up.
-    metrics: tuple[str, ...]
+    # For Scope.expression, with STEP in place of the step.
+    template: str
     # What a reader should know of a figure from it.
     caveat: str = ""
     has_cache: bool = False
 
 
+def _highest(metric: str) -> str:
+    return f"max_over_time(${metric}[STEP])"
+
+
 _BETWEEN = "misses peaks between scrapes"
-PEAK = MemorySource("allocscope peak", (ours(metrics.MEMORY_PEAK),))
-NOMAD_RSS = MemorySource("nomad rss", (NOMAD + "memory_rss",), f"{_BETWEEN}, and files in tmpfs")
+_ANON, _SHARED, _MEASURED = (
+    _highest(ours(each)) for each in (metrics.MEMORY_ANON, metrics.MEMORY_SHARED, metrics.TASK_MEASURED)
+)
+PEAK = MemorySource("allocscope peak", _highest(ours(metrics.MEMORY_PEAK)))
+NOMAD_RSS = MemorySource("nomad rss", _highest(NOMAD + "memory_rss"), f"{_BETWEEN}, and files in tmpfs")
 # In order of preference.
 MEMORY_SOURCES = (
     PEAK,
-    MemorySource("allocscope unreclaimable", (ours(metrics.MEMORY_UNRECLAIMABLE),), _BETWEEN),
+    MemorySource("allocscope unreclaimable", _highest(ours(metrics.MEMORY_UNRECLAIMABLE)), _BETWEEN),
     MemorySource(
         "allocscope processes",
-        (ours(metrics.MEMORY_ANON), ours(metrics.MEMORY_SHARED)),
+        # Shared memory is absent where there is none. 0.1.0 served neither it nor task_measured.
+        f"{_ANON} + {_SHARED} or {_ANON} and on ({SAME_TASK}) {_MEASURED}",
         f"{_BETWEEN}, and files in tmpfs that are not mapped",
     ),
     NOMAD_RSS,
     MemorySource(
         "allocscope rss",
-        (ours(metrics.MEMORY_RSS),),
+        _highest(ours(metrics.MEMORY_RSS)),
         f"includes mapped files, and {_BETWEEN}",
         has_cache=True,
     ),
     MemorySource(
         "nomad usage",
-        (NOMAD + "memory_usage",),
+        _highest(NOMAD + "memory_usage"),
         "includes page cache, and so is an upper bound",
         has_cache=True,
     ),
@@ -69,8 +77,7 @@ def read_memory(
         wanted = [
             each for each, by_task in lacking.items() if not found[each] or any(map(np.any, by_task.values()))
         ]
-        template = " + ".join(f"max_over_time(${metric}[{plan.grid.step}s])" for metric in source.metrics)
-        series = plan.ask(prometheus, template, wanted)
+        series = plan.ask(prometheus, source.template.replace("STEP", f"{plan.grid.step}s"), wanted)
         for alloc_id, by_task in tracks_of(series, lambda each: each.values / MB).items():
             for task, track in by_task.items():
                 if task not in found[alloc_id]:

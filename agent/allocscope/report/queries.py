@@ -61,7 +61,7 @@ class Queries:
     def burst(self) -> Expression:
         """The highest mean over BURST_SECONDS."""
         length = min(max(BURST_SECONDS, self.scrapes.longest), self.step)
-        return self._within_step("max", f"{self._mean(length)} < Inf", length)
+        return self._within_step("max", self._mean(length), length)
 
     @property
     def careful_mean(self) -> Expression:

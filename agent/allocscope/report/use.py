@@ -70,6 +70,7 @@ class UseReader:
         use = Use(grid, set(ids), means, peaks)
         if bursts and grid.step > BURST_SECONDS:
             use.bursts = self._subquery(queries.burst, means, grid.size, grid.step // BURST_SECONDS)
+            _drop_unreadable(use.bursts)
         if self.counters:
             self._over_lives(ids, means)
             use.unmeasured = self._read(queries.unmeasured, ids, whole, convert=False)
@@ -133,9 +134,7 @@ class UseReader:
                 self.queries.peak, [each for each in ids if each not in peaks], slice(0, stop)
             )
         self._revise(peaks, self.queries.careful_peak, np.isinf)
-        for by_task in peaks.values():
-            for track in by_task.values():
-                track[np.isinf(track)] = np.nan
+        _drop_unreadable(peaks)
         return peaks
 
     def _read(
@@ -209,3 +208,9 @@ class UseReader:
 
 def _span(steps: Mask) -> Mask:
     return np.logical_or.accumulate(steps) & np.logical_or.accumulate(steps[::-1])[::-1]
+
+
+def _drop_unreadable(tracks: Tracks) -> None:
+    for by_task in tracks.values():
+        for track in by_task.values():
+            track[np.isinf(track)] = np.nan

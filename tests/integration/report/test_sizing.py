@@ -75,6 +75,7 @@ def add_allocscopes(fleet):
         memory_shared_bytes=40 * MB,
         memory_rss_bytes=900 * MB,
     )
+    add(fleet.job("unshared"), task_measured=1, memory_anon_bytes=100 * MB, memory_rss_bytes=900 * MB)
     add(fleet.job("old-agent"), memory_anon_bytes=60 * MB, memory_rss_bytes=500 * MB)
     for name, more in HELD_BACK.items():
         add(fleet.job(name), task_memory_peak_bytes=100 * MB, **more)
@@ -218,6 +219,7 @@ def test_a_tenth_of_the_allocations_gives_no_cut(full, job, count):
     [
         ("spike", 712, False),
         ("no-cgroup", 144, False),
+        ("unshared", 144, False),
         ("old-agent", 584, True),
         ("rss", 144, False),
         ("postgres", 644, False),
