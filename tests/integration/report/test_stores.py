@@ -47,9 +47,9 @@ def clean_history():
 SERIES = clean_history()
 
 
-def with_target_label(labels, name):
+def with_target_label(labels, name, value="of-the-target"):
     exported = {f"exported_{name}": labels[name]} if name in labels else {}
-    return {**labels, **exported, name: "task" if name == "role" else "of-the-target"}
+    return {**labels, **exported, name: value}
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +72,7 @@ def fleet(module_lab):
 
     copy("clean")
     copy("renamed", renamed)
+    copy("role-task", lambda metric, labels: (metric, with_target_label(labels, "role", "task")))
     for name in CLASHES:
         copy(name, lambda metric, labels, name=name: (metric, with_target_label(labels, name)))
     copy(
@@ -117,7 +118,7 @@ def clean(fleet):
     return tasks, notes
 
 
-@pytest.mark.parametrize("name", [*CLASHES, "some", "renamed"])
+@pytest.mark.parametrize("name", [*CLASHES, "role-task", "some", "renamed"])
 def test_labels_of_the_target_and_renamed_metrics_change_nothing(fleet, clean, name):
     tasks, notes = survey(fleet, name)
     for job, expected in clean[0].items():
