@@ -46,7 +46,7 @@ def test_nomad_takes_the_advice_and_the_tasks_live_with_it(lab):
     services = [
         loads.consul_polling(count=1),
         loads.cpu_over_reservation(),
-        loads.cpu_under_reservation(),
+        jobs.service("warehouse", driver="exec", cpu=2000, memory=512),
         jobs.job("cache", jobs.with_host_programs(cache), setup),
     ]
     brief = jobs.job("brief", loads.workload_task("main", "burn", BURNS_TWO_SECONDS, cpu=100), type="batch")
@@ -73,6 +73,7 @@ def test_nomad_takes_the_advice_and_the_tasks_live_with_it(lab):
     tasks, rows = report()
     assert tasks["transcoder", "encode"]["recommended_cpu"] > 100
     assert tasks["warehouse", "main"]["recommended_cpu"] < 200
+    assert tasks["warehouse", "main"]["recommended_memory"] == 64
     assert 132 < tasks["cache", "main"]["recommended_memory"] < 220
     assert tasks["thumbnailer", "resize"]["recommended_memory"] >= 40
     (run,) = cluster.allocations(brief)

@@ -13,7 +13,15 @@ from allocscope.report.demand import Doubt, TaskPool
 from allocscope.report.distress import Distress
 from allocscope.report.memory import NOMAD_RSS
 from allocscope.report.model import Advice, Backtest, History, TaskAdvice
-from allocscope.report.resources import CPU, LEAST_MEMORY, MEMORY, MEMORY_HEADROOM, RESOURCES, Resource
+from allocscope.report.resources import (
+    CPU,
+    LEAST_LIMIT,
+    LEAST_MEMORY,
+    MEMORY,
+    MEMORY_HEADROOM,
+    RESOURCES,
+    Resource,
+)
 from allocscope.report.rule import Demand, Need
 from allocscope.report.tracks import Mask
 from allocscope.report.windows import DAY, MINUTE, Grid
@@ -130,7 +138,8 @@ class _Adviser:
             in_force = math.inf if task.memory_max == NO_LIMIT else task.memory_max
         least = max(LEAST_MEMORY, task.secrets)
         killed_at = in_force if math.isinf(self.distress.killed_at) else self.distress.killed_at
-        least_limit = MEMORY.rounded(AFTER_KILL * killed_at if killed_at < math.inf else 0, least)
+        after_kill = AFTER_KILL * killed_at if killed_at < math.inf else 0
+        least_limit = MEMORY.rounded(after_kill, max(least, int(min(LEAST_LIMIT, in_force))))
         too_low = max(least_limit, rule.LIMIT_MARGIN * float(np.nanmax(pool.demand.peaks)) if pool else 0)
         shared: Rule = partial(rule.reservation, share=MEMORY.share, headroom=MEMORY_HEADROOM)
         mean = float(np.nanmean(pool.demand.levels)) if pool else 0

@@ -19,7 +19,7 @@ from allocscope.report.prometheus import Prometheus
 from allocscope.report.queries import ALLOCSCOPE, PERCENT, TICKS
 from allocscope.report.resources import CPU, MEMORY, Resource
 from allocscope.report.samples import Measured, Sampler
-from allocscope.report.spelling import label
+from allocscope.report.spelling import task_of
 from allocscope.report.statistics import Pool
 from allocscope.report.windows import DAY, ReportWindow
 
@@ -143,7 +143,7 @@ class Batch:
             if (queries := plan.queries.get(source)) and (some := plan.having(source, ids)):
                 for series in self.prometheus.over(queries.readings, some, plan.grid):
                     if np.nansum(series.values) * queries.scrapes.shortest >= BRIEF_SECONDS:
-                        runs.discard((label(series.labels, "alloc_id"), label(series.labels, "task")))
+                        runs.discard(task_of(series.labels))
         return runs
 
     def _pool(

@@ -12,7 +12,7 @@ from allocscope.report.plan import Plan
 from allocscope.report.prometheus import Prometheus, Series
 from allocscope.report.queries import ours
 from allocscope.report.resources import MB
-from allocscope.report.spelling import NOMAD, NOMAD_KILLS, label
+from allocscope.report.spelling import NOMAD, NOMAD_KILLS, task_of
 from allocscope.report.windows import DAY, Grid
 
 # Each must hold for a whole step.
@@ -23,6 +23,7 @@ THROTTLED_PER_SECOND = 0.1
 WAIT_PER_SECOND, WAIT_PER_USE = 0.05, 0.5
 FAULTS_PER_SECOND = 50
 MEMORY_STALL_SHARE = 0.05
+_MEMORY_STALLS = ours(metrics.PRESSURE) + '{resource!~"cpu|io",exported_resource!~"cpu|io"}'
 
 
 @dataclass
@@ -50,7 +51,7 @@ def read_distress(
         return f"rate(${metric}[{2 * grid.step if grid.step < 300 else grid.step}s])"
 
     def tasks(series: Iterator[Series]) -> Iterator[tuple[str, str, Series]]:
-        return ((label(each.labels, "alloc_id"), label(each.labels, "task"), each) for each in series)
+        return ((*task_of(each.labels), each) for each in series)
 
     def highest(metric: str, some: Sequence[str], span: int) -> Iterator[tuple[str, str, float]]:
         # In steps of a day, so that a query which is too large can be halved by time.
@@ -77,13 +78,12 @@ def read_distress(
         ("throttled", f"{rate(throttled)} > {THROTTLED_PER_SECOND}"),
         ("starved", f"{wait} > {WAIT_PER_SECOND} > {WAIT_PER_USE} * {rate(ours(metrics.CPU_SECONDS))}"),
         ("thrashing", f"{rate(ours(metrics.MAJOR_FAULTS))} > {FAULTS_PER_SECOND}"),
-        ("thrashing", f"{rate(ours(metrics.PRESSURE))} > {MEMORY_STALL_SHARE}"),
+        ("thrashing", f"{rate(_MEMORY_STALLS)} > {MEMORY_STALL_SHARE}"),
     ):
-        for alloc_id, task, series in tasks(
+        for alloc_id, task, _ in tasks(
             plan.ask(prometheus, template, limited if throttled in template else ids)
         ):
-            if "extent" not in series.labels or label(series.labels, "resource") == "memory":
-                found[groups[alloc_id].key, task].kinds.add(kind)
+            found[groups[alloc_id].key, task].kinds.add(kind)
 
     kills = {
         each[:2]

@@ -32,13 +32,15 @@ def labelled_as_foreign(found: Mapping[str, Found], cluster: Cluster) -> dict[st
     certain = _certain(found, cluster)
     # Two clusters may use the same host names, so a name counts only where no id speaks for that host.
     hosts = {found[alloc_id].host for alloc_id in certain}
-    anchors = certain | {each for each in on_our_nodes(found, cluster) if found[each].host not in hosts}
-    ours = _values(found[alloc_id] for alloc_id in anchors)
-    _refuse_mixtures(
-        [found[each] for each in anchors - certain] if anchors else found.values(), bool(anchors)
-    )
+    by_name = [found[each] for each in on_our_nodes(found, cluster) if found[each].host not in hosts]
+    ours = _values(found[alloc_id] for alloc_id in certain)
+    for name, values in _values(by_name).items():
+        if not certain or _PART_OF_ONE.search(name):
+            ours[name] |= values
+    if not certain:
+        _refuse_mixtures(by_name or found.values(), by_host=bool(by_name))
     foreign = {}
-    for alloc_id in found.keys() - anchors:
+    for alloc_id in found.keys() - certain:
         for name, values in sorted(_values([found[alloc_id]]).items()):
             if name in ours and not values & ours[name]:
                 foreign[alloc_id] = name, min(values)

@@ -9,7 +9,7 @@ from allocscope.report.cluster import GroupKey
 from allocscope.report.options import Options
 from allocscope.report.prometheus import Labels, Prometheus
 from allocscope.report.queries import ALLOCSCOPE, PERCENT, TICKS, CpuSource, ours
-from allocscope.report.spelling import ANY_NOMAD, NOMAD, Spelling, host_of, label, selector
+from allocscope.report.spelling import ANY_NOMAD, NOMAD, Spelling, host_of, label, selector, task_of
 from allocscope.report.windows import ReportWindow
 
 # The labels that a scrape gives to all of a node's series.
@@ -31,6 +31,8 @@ class Found:
     host: str = ""
     node_id: str = ""
     instance: str = ""
+    # Whether one of its tasks has a counter of CPU time, but none of the time that it waited.
+    lacks_waits: bool = False
     targets: set[Target] = field(default_factory=set)
     sources: list[CpuSource] = field(default_factory=list)
 
@@ -60,7 +62,6 @@ def read_index(
             entry.sources.append(source)
         index.spellings[source].add(Spelling.of(series))
         entry.instance = entry.instance or series.get("instance", "")
-        # alloc_info also has a label for each meta key that the agent was asked to show.
         target = target_of(series)
         entry.targets.add(targets.setdefault(target, target))
         if entry.key is None and (job or name):
@@ -72,14 +73,18 @@ def read_index(
         infos = listed(ours(metrics.ALLOC_INFO))
         for series in infos:
             add(series, ALLOCSCOPE, label(series, "nomad_job"))
-        counters = listed(ALLOCSCOPE.use, 'role="task"', 'exported_role=""')
-        if any("role" in series for series in infos):
-            counters += listed(ALLOCSCOPE.use, 'exported_role="task"')
+        roles: list[tuple[str, ...]] = [('role="task"', 'exported_role=""')]
+        roles += [('exported_role="task"',)] * any("role" in series for series in infos)
+        counters = [series for role in roles for series in listed(ALLOCSCOPE.use, *role)]
         for series in listed(ours(metrics.NODE_INFO)) if infos or counters else ():
             target, node_id = target_of(series), label(series, "node_id")
             index.node_ids[target] = node_id if index.node_ids.get(target, node_id) == node_id else ""
         for series in counters:
             add(series, ALLOCSCOPE, "").node_id = index.node_ids.get(target_of(series), "")
+        if counters and window == options.sizing_window:
+            waits = [series for role in roles for series in listed(ours(metrics.CPU_WAIT_SECONDS), *role)]
+            for alloc_id, _ in set(map(task_of, counters)) - set(map(task_of, waits)):
+                index.allocations[alloc_id].lacks_waits = True
     if options.source != "allocscope":
         # Advice must also know of the allocations that have a reservation and no use.
         names = [TICKS.use, PERCENT.use, *[TICKS.reserved] * (window == options.sizing_window)]

@@ -3,6 +3,7 @@
 import math
 import re
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
@@ -16,7 +17,7 @@ from allocscope.report import nomad_replies as replies
 from allocscope.report.cluster import Cluster, Group, GroupKey, Life, Node, Placement, TaskSpec, host_key
 from allocscope.report.options import Options
 from allocscope.report.parallel import parallel_map
-from allocscope.report.retry import with_retries
+from allocscope.report.retry import Sleep, with_retries
 
 T = TypeVar("T")
 PAGE_ROWS = 2000
@@ -24,8 +25,8 @@ PAGE_ROWS = 2000
 SETTLED_SECONDS = 300
 
 
-def read_cluster(settings: Settings, options: Options) -> Cluster:
-    reader = _Reader(settings, options)
+def read_cluster(settings: Settings, options: Options, sleep: Sleep = time.sleep) -> Cluster:
+    reader = _Reader(settings, options, sleep)
     try:
         reader.read_jobs()
         for read, without in (
@@ -46,7 +47,8 @@ def read_cluster(settings: Settings, options: Options) -> Cluster:
 
 
 class _Reader:
-    def __init__(self, settings: Settings, options: Options) -> None:
+    def __init__(self, settings: Settings, options: Options, sleep: Sleep) -> None:
+        self.sleep = sleep
         self.settings = settings
         self.options = options
         self.cluster = Cluster()
@@ -54,6 +56,7 @@ class _Reader:
         self.clients: dict[threading.Thread, Client] = {}
         # By node pool: whether its newest allocation of a task with a memory_max was given one.
         self.honoured: dict[str, bool] = {}
+        self.enterprise = False
 
     def read_jobs(self) -> None:
         cluster, filters = self.cluster, self.options.filters
@@ -130,6 +133,7 @@ class _Reader:
         for record in parallel_map(self._node, stubs, self.options.concurrency):
             attributes = record.Attributes or {}
             versions.append(_version(attributes))
+            self.enterprise |= "+ent" in attributes.get("nomad.version", "")
             if node := node_from(attributes):
                 cluster.nodes[record.ID] = node
             else:
@@ -145,20 +149,25 @@ class _Reader:
     def read_oversubscription(self) -> None:
         """From the node pool, else the scheduler; for a token that may read neither, from the allocations."""
         groups = self.cluster.groups.values()
-        everywhere, by_pool = None, None
+        everywhere = None
+        by_pool: dict[str, bool | None] = {}
         with suppress(ApiError):
             found = self._get("/v1/operator/scheduler/configuration", replies.SchedulerReply).SchedulerConfig
             everywhere = bool(found and found.MemoryOversubscriptionEnabled)
         if any(group.node_pool for group in groups):
             with suppress(ApiError):
                 pools = self._list("/v1/node/pools", replies.NodePool)
-                by_pool = {
-                    pool.Name: own.MemoryOversubscriptionEnabled
-                    for pool in pools
-                    if (own := pool.SchedulerConfiguration)
-                }
+                for pool in pools:
+                    own = pool.SchedulerConfiguration or replies.Scheduling()
+                    by_pool[pool.Name] = own.MemoryOversubscriptionEnabled
         for group in groups:
-            told = ((by_pool or {}).get(group.node_pool), everywhere, self.honoured.get(group.node_pool))
+            # In Nomad Enterprise, a pool that the token may not read can overrule the scheduler.
+            hidden = self.enterprise and group.node_pool and group.node_pool not in by_pool
+            told = (
+                by_pool.get(group.node_pool),
+                None if hidden else everywhere,
+                self.honoured.get(group.node_pool),
+            )
             group.oversubscribed = next((each for each in told if each is not None), None)
 
     def _node(self, stub: replies.NodeRecord) -> replies.NodeRecord:
@@ -179,7 +188,7 @@ class _Reader:
         thread = threading.current_thread()
         if thread not in self.clients:
             self.clients[thread] = Client(self.settings, timeout=self.options.timeout)
-        return with_retries(lambda: call(self.clients[thread]), _may_pass)
+        return with_retries(lambda: call(self.clients[thread]), _may_pass, self.sleep)
 
 
 def _may_pass(error: UserError) -> bool:

@@ -15,6 +15,7 @@ from allocscope.report.options import Options
 from allocscope.report.prometheus import Floats, Prometheus, Series
 from allocscope.report.queries import (
     ALLOCSCOPE,
+    LOOKBACK,
     PERCENT,
     SOURCES,
     TICKS,
@@ -47,9 +48,15 @@ class Plan:
 
     @property
     def notes(self) -> list[str]:
-        return [
+        notes = [
             f"Left out {units.count(number, 'allocation')}, {why}." for why, number in self.left_out.items()
         ]
+        if unwatched := sum(self.found[each].lacks_waits for each in self.group_of):
+            notes.append(
+                f"Prometheus has no cpu_wait_seconds_total for {units.count(unwatched, 'allocation')},"
+                " so starvation could not be ruled out there."
+            )
+        return notes
 
     def having(self, source: CpuSource, ids: Sequence[str]) -> list[str]:
         return [alloc_id for alloc_id in ids if source in self.found[alloc_id].sources]
@@ -145,7 +152,11 @@ def _drop_strangers(
     alive = set()
     for source, scope in scopes.items():
         if ids := plan.having(source, [each for ids in mixed.values() for each in ids]):
-            found = prometheus.over(scope.expression(f"${source.use}"), ids, Grid(plan.grid.end, 1, 1))
+            found = prometheus.over(
+                scope.expression(f"count_over_time(${source.use}[{LOOKBACK}s])"),
+                ids,
+                Grid(plan.grid.end, LOOKBACK, 1),
+            )
             alive |= {label(series.labels, "alloc_id") for series in found}
     for key, ids in mixed.items():
         if not (strangers := alive.intersection(ids) - ours):

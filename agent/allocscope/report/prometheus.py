@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocscope.report.parallel import waiting
-from allocscope.report.retry import with_retries
+from allocscope.report.retry import Sleep, with_retries
 from allocscope.report.transport import Busy, PrometheusError, TooLarge, TooSlow, Transport
 from allocscope.report.windows import Grid
 
@@ -60,7 +60,8 @@ def decode_points(text: bytes) -> tuple[Floats, Floats]:
 
 
 class Prometheus:
-    def __init__(self, transport: Transport, pause: float) -> None:
+    def __init__(self, transport: Transport, pause: float, sleep: Sleep = time.sleep) -> None:
+        self._sleep = sleep
         self._transport = transport
         self._pause = pause
         self._lock = threading.Lock()
@@ -110,14 +111,14 @@ class Prometheus:
         def post() -> bytes:
             with self._lock:
                 if self.queries:
-                    time.sleep(self._pause)
+                    self._sleep(self._pause)
                 self.queries += 1
             return self._transport.post(
                 path, {**form, **_DIALECTS, "timeout": f"{self._transport.timeout:g}"}
             )
 
         with waiting():
-            body = with_retries(post, lambda error: isinstance(error, Busy))
+            body = with_retries(post, lambda error: isinstance(error, Busy), self._sleep)
         try:
             answer = msgspec.json.decode(body, type=shape)
             self.warnings.update(self._transport.quote(warning) for warning in answer.warnings or ())

@@ -31,7 +31,7 @@ RESOURCES = CPU, MEMORY = (
     Resource("memory", "memory", "MB", share=0.9, round_to=4, least_change=16),
 )
 MEMORY_HEADROOM = 10
-# The least `memory` that Nomad accepts is 10 MB, in which a container's runtime cannot even start.
-LEAST_MEMORY = 16
+# Nomad accepts 10 MB. But an exec task on Nomad 1.11 takes about 27 MB to start, before any metric sees it.
+LEAST_MEMORY, LEAST_LIMIT = 10, 64
 # Nomad's MB is 2**20 bytes.
 MB = 2**20

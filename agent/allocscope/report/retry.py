@@ -7,17 +7,20 @@ from typing import TypeVar
 from allocscope.errors import UserError
 
 T = TypeVar("T")
+Sleep = Callable[[float], object]
 
 DELAYS = (0.25, 1, 3)
 MAX_RETRY_AFTER = 30
 
 
-def with_retries(call: Callable[[], T], may_pass: Callable[[UserError], bool]) -> T:
+def with_retries(
+    call: Callable[[], T], may_pass: Callable[[UserError], bool], sleep: Sleep = time.sleep
+) -> T:
     for delay in DELAYS:
         try:
             return call()
         except UserError as error:
             if not may_pass(error):
                 raise
-            time.sleep(max(delay, min(getattr(error, "retry_after", 0), MAX_RETRY_AFTER)))
+            sleep(max(delay, min(getattr(error, "retry_after", 0), MAX_RETRY_AFTER)))
     return call()

@@ -139,7 +139,9 @@ def _by_task(
                 if not earlier:
                     doubts[Doubt.IDLE] = take
             elif source is not ALLOCSCOPE:
-                if task in group.tasks and group.tasks[task].driver == "raw_exec":
+                # A step at either end of a counter's life is no reason for doubt.
+                at_edge = earlier and np.count_nonzero(take) < BLIND_STEPS
+                if task in group.tasks and group.tasks[task].driver == "raw_exec" and not at_edge:
                     doubts[Doubt.SAMPLED] = take
                 if not earlier and counters and alloc_id in counters.asked:
                     doubts[Doubt.FALLBACK] = take

@@ -18,7 +18,7 @@ NOMAD = "nomad_client_allocs_"
 ANY_NOMAD = "[^:]*client_allocs_"
 _RENAMED = re.compile(r"nomad_(.+)_client_allocs_.*")
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
-_PLACEHOLDER = re.compile(r"\$(any:)?(\w+)")
+_PLACEHOLDER = re.compile(r"\$(any:)?(\w+)(?:\{([^}]*)\})?")
 _BY_ROLE = {metrics.PREFIX + metric.name for metric in metrics.TABLE if "role" in metric.owner_labels}
 _BY_ROLE.add(metrics.PREFIX + metrics.PROCESS_INFO.name)
 # Nomad renames its gauges only, and this is a counter.
@@ -30,6 +30,10 @@ SAME_TASK = f"{SAME_ALLOCATION}, task, exported_task"
 
 def label(labels: Labels, name: str) -> str:
     return labels.get(f"exported_{name}") or labels.get(name, "")
+
+
+def task_of(labels: Labels) -> tuple[str, str]:
+    return label(labels, "alloc_id"), label(labels, "task")
 
 
 def host_of(labels: Labels) -> str:
@@ -68,9 +72,14 @@ class Spelling(NamedTuple):
         return cls("exported_alloc_id" in series, ("exported_role" if name in _BY_ROLE else "role") in series)
 
     def select(
-        self, metric: str, labels: Mapping[str, str], ids: Sequence[str], any_role: bool = False
+        self,
+        metric: str,
+        labels: Mapping[str, str],
+        ids: Sequence[str],
+        any_role: bool = False,
+        more: str | None = None,
     ) -> str:
-        matchers = []
+        matchers = [more] if more else []
         if metric in _BY_ROLE and not any_role:
             matchers += (
                 ['exported_role="task"'] if self.exported_role else ['role="task"', 'exported_role=""']
@@ -92,11 +101,14 @@ class Scope:
     spellings: tuple[Spelling, ...] = (Spelling(),)
 
     def expression(self, template: str) -> Expression:
-        """In the template, `$metric` stands for the tasks' series, and `$any:metric` for any role's."""
+        """In the template, `$metric` stands for the tasks' series, and `$any:metric` for any role's.
+
+        Further matchers may follow it in braces.
+        """
 
         def spell(spelling: Spelling, ids: Sequence[str]) -> str:
             return _PLACEHOLDER.sub(
-                lambda found: spelling.select(found[2], self.labels, ids, bool(found[1])), template
+                lambda found: spelling.select(found[2], self.labels, ids, bool(found[1]), found[3]), template
             )
 
         return lambda ids: " or ".join(dict.fromkeys(f"({spell(each, ids)})" for each in self.spellings))

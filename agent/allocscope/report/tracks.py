@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocscope.report.prometheus import Floats, Labels, Series
-from allocscope.report.spelling import label
+from allocscope.report.spelling import task_of
 
 Mask = NDArray[np.bool_]
 # By allocation, then task.
@@ -18,8 +18,7 @@ def tracks_of(found: Iterable[Series], convert: Callable[[Series], Floats]) -> T
     """A task may have several series: from two replicas, two scrape jobs, or a change of labels."""
     twins: dict[tuple[str, str], list[tuple[Labels, Floats]]] = defaultdict(list)
     for series in found:
-        key = label(series.labels, "alloc_id"), label(series.labels, "task")
-        twins[key].append((series.labels, convert(series)))
+        twins[task_of(series.labels)].append((series.labels, convert(series)))
     tracks: Tracks = {}
     for (alloc_id, task), each in twins.items():
         if len(each) > 1:

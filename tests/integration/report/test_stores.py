@@ -2,7 +2,6 @@
 
 import time
 
-import numpy as np
 import pytest
 
 from allocscope import cli
@@ -41,6 +40,8 @@ def clean_history():
         history.task(
             key_of("percent"), alloc, TIMES, 2000 * share, reserved=5000, clock=CLOCK, host=NODE["Name"]
         )
+    waits = {"cpu_wait_seconds_total": ELAPSED / 2}
+    history.counter(key_of("starved"), "a", TIMES, ELAPSED / 10, reserved=5000, instance="a", more=waits)
     return history.stored
 
 
@@ -55,6 +56,7 @@ def with_target_label(labels, name, value="of-the-target"):
 @pytest.fixture(scope="module")
 def fleet(module_lab):
     fleet = Fleet(module_lab)
+    fleet.job("starved", task(cpu=5000))
     for name in ("ours", "old", "nomads", "percent"):
         fleet.job(name, task(cpu=5000, memory=4096), count=2)
 
@@ -72,6 +74,7 @@ def fleet(module_lab):
 
     copy("clean")
     copy("renamed", renamed)
+    copy("honoured", lambda metric, labels: (metric, dict.fromkeys(CLASHES[:-1], "of-the-target") | labels))
     copy("role-task", lambda metric, labels: (metric, with_target_label(labels, "role", "task")))
     for name in CLASHES:
         copy(name, lambda metric, labels, name=name: (metric, with_target_label(labels, name)))
@@ -88,6 +91,12 @@ def fleet(module_lab):
     key = fleet.job("shared", count=2)
     for name, shift, ours, theirs in (
         ("labelled", 0, {"cluster": "a", "host": NODE["Name"]}, {"cluster": "b"}),
+        (
+            "same-hosts-known",
+            0,
+            {"cluster": "a", "host": NODE["Name"]},
+            {"cluster": "b", "host": NODE["Name"]},
+        ),
         ("unlabelled-now", NOW - END, {"host": NODE["Name"]}, {}),
         ("unlabelled", 0, {"host": NODE["Name"]}, {}),
         ("same-hosts", 0, {"cluster": "a", "host": NODE["Name"]}, {"cluster": "b", "host": NODE["Name"]}),
@@ -95,7 +104,8 @@ def fleet(module_lab):
     ):
         for number in range(12):
             mhz, labels = (100, ours) if number < 2 else (1800, theirs)
-            fleet.history.task(key, number, TIMES + shift, mhz, env=name, **labels)
+            fleet.history.task(key, (name, number), TIMES + shift, mhz, env=name, **labels)
+    fleet.remember(key, ("same-hosts-known", 0), end=END + HOUR)
     return fleet.start()
 
 
@@ -118,12 +128,16 @@ def clean(fleet):
     return tasks, notes
 
 
-@pytest.mark.parametrize("name", [*CLASHES, "role-task", "some", "renamed"])
+@pytest.mark.parametrize("name", [*CLASHES, "role-task", "honoured", "some", "renamed"])
 def test_labels_of_the_target_and_renamed_metrics_change_nothing(fleet, clean, name):
     tasks, notes = survey(fleet, name)
     for job, expected in clean[0].items():
         assert {**tasks[job], "backtest": None} == {**expected, "backtest": None}
     assert notes == clean[1]
+
+
+def in_force(task, name):
+    return task[f"recommended_{name}"] or task[name]
 
 
 def test_no_missing_series_lowers_a_recommendation_without_a_stated_reason(fleet, clean):
@@ -132,8 +146,7 @@ def test_no_missing_series_lowers_a_recommendation_without_a_stated_reason(fleet
         tasks, notes = survey(fleet, f"without-{place}")
         for job, before in clean[0].items():
             after = tasks[job]
-            names = [f"recommended_{name}" for name in ("cpu", "memory", "memory_max")]
-            if any((after[name] or np.inf) < (before[name] or 0) for name in names):
+            if any(in_force(after, name) < in_force(before, name) for name in ("cpu", "memory")):
                 lowered += 1
                 assert set(after["warnings"] + notes) - set(before["warnings"] + clean[1]), (job, series[:2])
     # Such as the leader's peak, for which its scraped memory then stands in.
@@ -144,6 +157,7 @@ def test_no_missing_series_lowers_a_recommendation_without_a_stated_reason(fleet
     ("name", "end", "note"),
     [
         ("labelled", END, 'cluster="b" marks another cluster'),
+        ("same-hosts-known", END, 'cluster="b" marks'),
         ("unlabelled-now", NOW, "this Nomad does not have"),
     ],
 )

@@ -1,11 +1,13 @@
 """The rule and its guards, on two made-up weeks. tests/integration/report/ has them behind Prometheus."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from allocscope.report import wording
+from allocscope.report import advice, distress, resources, rule, wording
 from allocscope.report.advice import Policy
 from allocscope.report.demand import Doubt
 from allocscope.report.distress import Distress
@@ -63,6 +65,12 @@ def test_memory_is_the_limit_without_oversubscription_and_the_usual_use_with_it(
     assert (values(off), off.if_oversubscribed, values(on)) == ((None, 1184, None), 224, (None, 224, 2032))
 
 
+def test_a_limit_leaves_room_to_start_the_task():
+    assert values(task_of(mb=1)) == (None, 64, None)
+    assert values(task_of(mb=1, oversubscribed=True)) == (None, 10, 64)
+    assert not task_of(mb=1, memory=48).changes
+
+
 def test_a_leak_is_given_room_to_go_on():
     assert task_of(mb=500 + 20 * DAY_OF, memory=4096).memory.value > 760 + 14 * 20
 
@@ -101,11 +109,11 @@ def test_a_small_change_is_left_out_unless_the_task_is_at_risk():
 
 
 def test_an_upper_bound_can_cut_but_not_raise():
-    def advice(now):
+    def advised(now):
         return task_of(mb=pool_of(500, {Doubt.UPPER_BOUND: HOUR_OF >= 0}), memory=now)
 
-    assert (advice(4096).memory.value, advice(512).memory.value) == (584, None)
-    assert "upper bound" in advice(4096).warnings[-1]
+    assert (advised(4096).memory.value, advised(512).memory.value) == (584, None)
+    assert "upper bound" in advised(4096).warnings[-1]
 
 
 def test_hours_in_which_use_was_hidden_do_not_dilute_the_rest():
@@ -151,3 +159,25 @@ def test_a_cut_frees_only_what_no_other_phase_still_holds():
     setup, main = lines_of(sheet_of("prod", row))
     assert (row.recommended(CPU), main.shares[CPU], setup.shares[CPU]) == (600, (2000, 800), (0, None))
     assert main.shares[MEMORY].freed == 2 * (300 - 144)
+
+
+@pytest.mark.parametrize(
+    "phrase",
+    [
+        f"rounded up to {CPU.round_to} MHz",
+        f"The {CPU.share * 100:.0f}th percentile of the hours",
+        f"the {MEMORY.share * 100:.0f}th percentile and {resources.MEMORY_HEADROOM}% of headroom",
+        f"steadily for {rule.LEAST_TREND_DAYS} to {rule.TREND_DAYS} days",
+        f"plus {rule.LIMIT_MARGIN - 1:.0%}, plus {rule.CACHE_MB} MB",
+        f"less than {resources.LEAST_SHARE:.0%}, {CPU.least_change} MHz or {MEMORY.least_change} MB",
+        f"`secrets` or {resources.LEAST_MEMORY} MB",
+        f"cut below {resources.LEAST_LIMIT} MB",
+        f"more than {distress.THROTTLED_SHARE:.0%} of its periods",
+        f"a CPU more than {distress.WAIT_PER_SECOND:.0%} of the time",
+        f"more than {distress.FAULTS_PER_SECOND} major faults",
+        f"on memory more than {distress.MEMORY_STALL_SHARE:.0%}",
+        f"at least {advice.AFTER_KILL - 1:.0%} above",
+    ],
+)
+def test_the_manual_has_the_limits_of_the_code(phrase):
+    assert phrase in " ".join((Path(__file__).parents[3] / "docs/report.md").read_text().split())

@@ -1,24 +1,17 @@
 """Clusters that the lab cannot make: old versions, odd nodes, and jobs that fail or vanish."""
 
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from allocscope import cli
 from allocscope.nomad.api import Settings
-from allocscope.report import options, retry
+from allocscope.report import options
 from allocscope.report.cluster import Cluster, GroupKey
 from allocscope.report.nomad_reader import node_from, read_cluster
 from tests.unit.report.support import Reply, Server
 
 SPEC = {"TaskGroups": [{"Name": "g", "Count": 1, "Tasks": [{"Name": "t", "Resources": {"CPU": 100}}]}]}
-
-
-@pytest.fixture(autouse=True)
-def no_waiting(monkeypatch):
-    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=lambda _: None))
 
 
 def stub(job_id, **fields):
@@ -32,7 +25,9 @@ def read(replies):
         return found if isinstance(found, Reply) else Reply(body=found)
 
     with Server(answer) as server:
-        return read_cluster(Settings(server.url), options.from_arguments(cli.parse(["report"])))
+        return read_cluster(
+            Settings(server.url), options.from_arguments(cli.parse(["report"])), lambda _: None
+        )
 
 
 def attributes(version="1.9.7", total="8000", frequency="2500"):
@@ -145,6 +140,16 @@ def test_oversubscription_is_the_pools_or_the_schedulers_or_else_what_allocation
         }
     )
     assert [group.oversubscribed for group in cluster.groups.values()] == [expected]
+
+
+@pytest.mark.parametrize(("version", "expected"), [("1.9.7", True), ("1.9.7+ent", None)])
+def test_a_pool_that_cannot_be_read_may_overrule_the_scheduler_in_enterprise(version, expected):
+    replies = {"/v1/jobs": [stub("a")], "/v1/job/a": {**SPEC, "NodePool": "p"}, "/v1/nodes": [{"ID": "a"}]}
+    replies["/v1/node/a"] = {"ID": "a", "Attributes": attributes(version)}
+    replies["/v1/operator/scheduler/configuration"] = {
+        "SchedulerConfig": {"MemoryOversubscriptionEnabled": True}
+    }
+    assert [group.oversubscribed for group in read(replies).groups.values()] == [expected]
 
 
 @pytest.mark.parametrize(("version", "least"), [("0.10.5", 20), ("", 20), ("1.0.0", 10), ("1.11.3", 10)])

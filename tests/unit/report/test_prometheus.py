@@ -4,7 +4,6 @@ import gzip
 import json
 import re
 import ssl
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from allocscope.errors import UserError
-from allocscope.report import retry, transport
+from allocscope.report import transport
 from allocscope.report.prometheus import Prometheus, decode_points
 from allocscope.report.spelling import Scope
 from allocscope.report.transport import Endpoint, Transport
@@ -23,13 +22,6 @@ from tests.unit.report.support import Reply, Server, refusal
 GRID = Grid(end=4000, step=100, size=8)
 IDS = list("abcd")
 NAN, INF = float("nan"), float("inf")
-
-
-@pytest.fixture(autouse=True)
-def sleeps(monkeypatch):
-    slept = []
-    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=slept.append))
-    return slept
 
 
 def matrix(*series, **more):
@@ -43,8 +35,8 @@ def honest(request):
     return matrix(*((alloc_id, values) for alloc_id in request.form["query"]))
 
 
-def ask(server, timeout=30, **endpoint):
-    client = Prometheus(Transport(Endpoint(server.url, **endpoint), timeout), pause=0)
+def ask(server, timeout=30, sleep=lambda _: None, **endpoint):
+    client = Prometheus(Transport(Endpoint(server.url, **endpoint), timeout), pause=0, sleep=sleep)
     return list(client.over("".join, IDS, GRID))
 
 
@@ -99,11 +91,12 @@ def test_a_query_that_is_too_much_is_asked_in_parts_that_add_up(too_much):
         assert np.nansum(parts, axis=0).tolist() == list(range(3300, 4001, 100))
 
 
-def test_retry_after_is_obeyed_up_to_a_bound(sleeps):
+def test_retry_after_is_obeyed_up_to_a_bound():
+    sleeps = []
     replies = [Reply(429, headers={"Retry-After": "2"}), Reply(503, headers={"Retry-After": "86400"})]
     with Server(lambda request: replies.pop(0) if replies else honest(request)) as server:
-        assert len(ask(server)) == 4
-    assert sleeps == [2, 30]
+        assert len(ask(server, sleep=sleeps.append)) == 4
+    assert list(filter(None, sleeps)) == [2, 30]
 
 
 @pytest.mark.parametrize(
