@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import sys
+import sysconfig
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
@@ -176,13 +177,14 @@ def test_help_needs_no_library():
     assert result.returncode == 0 and "%env%" in result.stdout and "%%" not in result.stdout
 
 
-def test_without_the_extra_one_line_says_what_to_install():
-    result = run_without(["xlsxwriter"], "-nh", "http://127.0.0.1:1", "-ph", "http://127.0.0.1:1")
+@pytest.mark.parametrize(
+    ("missing", "command"),
+    [([], f"{sys.executable} -m pip install"), (["pip"], f"--target={sysconfig.get_path('platlib')}")],
+)
+def test_without_the_extra_one_line_says_what_to_install(missing, command):
+    result = run_without(["xlsxwriter", *missing], "-nh", "http://127.0.0.1:1", "-ph", "http://127.0.0.1:1")
     assert result.returncode == 2
-    assert (
-        result.stderr.count("\n") == 1
-        and f"{sys.executable} -m pip install numpy xlsxwriter" in result.stderr
-    )
+    assert result.stderr.count("\n") == 1 and f"{command} numpy xlsxwriter" in result.stderr
 
 
 def test_it_runs_without_what_only_linux_has(tmp_path):
