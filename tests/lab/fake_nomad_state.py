@@ -109,7 +109,7 @@ class StateFile:
     def commit(self, *, finish=True):
         """Without `finish` it stops before the meta page, as a crash would."""
         self._next = {}
-        top = {b"meta": {b"version": self.version}}
+        top = {} if self.version is None else {b"meta": {b"version": self.version}}
         if self.allocations:
             top[b"allocations"] = {key.encode(): value for key, value in self.allocations.items()}
         root = self._write_tree((), self._items((), top))
@@ -136,7 +136,7 @@ class StateFile:
         return items
 
     def _write_tree(self, path, items):
-        level = [(part[0][0], self._write_node(path, leaf(part))) for part in self._split(items)]
+        level = [(part and part[0][0], self._write_node(path, leaf(part))) for part in self._split(items)]
         while len(level) > 1:
             parts = [level[at : at + 40] for at in range(0, len(level), 40)]
             level = [(part[0][0], self._write_node(path, branch(part))) for part in parts]

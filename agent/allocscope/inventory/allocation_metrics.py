@@ -9,6 +9,7 @@ from allocscope.errors import UserError
 from allocscope.inventory.clients import CoreClocks
 from allocscope.inventory.roster import Roster
 from allocscope.model import metrics
+from allocscope.model.labels import label_text
 from allocscope.model.owner import Owner
 from allocscope.nomad.allocation import Allocation, Spec
 from allocscope.nomad.version import release
@@ -26,6 +27,7 @@ class AllocationMetrics:
         self._ledger, self._roster, self._clocks = ledger, roster, clocks
         self._meta_labels = _meta_labels(meta_keys)
         self._specs: dict[str, Spec] = {}
+        self._labels: dict[str, bytes] = {}
         self._restarts: dict[Owner, int] = {}
         # Allocations that are not live, and have templates that call Consul.
         self._ended_callers: dict[str, Spec] = {}
@@ -55,10 +57,17 @@ class AllocationMetrics:
         specs = {alloc_id: allocation.spec for alloc_id, allocation in self._roster.named.items()}
         if specs == self._specs:
             return
+        # Thousands of allocations stay as they were when one comes, so their labels are not written again.
+        names = metrics.ALLOC_INFO.labels + self._meta_labels
+        self._labels = {
+            alloc_id: self._labels[alloc_id]
+            if self._specs.get(alloc_id) is spec
+            else label_text(names, (alloc_id, *spec.job, spec.job_type, *spec.meta))
+            for alloc_id, spec in specs.items()
+        }
         self._specs = specs
+        self._ledger.plain[metrics.ALLOC_INFO] = dict.fromkeys(self._labels.values(), 1)
         self._ledger.place({alloc_id: spec.job for alloc_id, spec in specs.items()})
-        rows = {(alloc_id, *spec.job, spec.job_type, *spec.meta): 1 for alloc_id, spec in specs.items()}
-        self._ledger.replace(metrics.ALLOC_INFO, rows, self._meta_labels)
         self._ledger.replace(
             metrics.TASK_DRIVER_INFO,
             {(*spec.job, task.name, task.driver): 1 for spec in set(specs.values()) for task in spec.tasks},

@@ -18,8 +18,10 @@ from allocscope.model.metrics import Metric
 from allocscope.model.owner import Owner
 from allocscope.nomad.api import Client, Settings
 from allocscope.nomad.complaints import Complaints
+from allocscope.nomad.version import release
 
 SWEEP_SECONDS = 10
+_FIRST_WITH_DOWNLOADERS = (1, 5)
 _NEED_THE_API = (metrics.NODE_UPDATE_EVALS, metrics.JOB_REVIVALS)
 _NEED_ALLOCATIONS = (
     *(metrics.CPU_RESERVED, metrics.MEMORY_RESERVED, metrics.MEMORY_MAX, metrics.DISK_RESERVED),
@@ -105,10 +107,11 @@ class Inventory:
         reasons: dict[Metric, str] = {}
         if self._api.failing() == {True}:
             reasons |= dict.fromkeys(_NEED_THE_API, "allocscope has not been given access to Nomad's API")
-        if (
-            host.clients or host.without_file or any(self._coverage.tasks_with_processes())
-        ) and not self._knows_allocations(host):
+        has_client = host.clients or host.without_file or any(self._coverage.tasks_with_processes())
+        if has_client and not self._knows_allocations(host):
             reasons |= dict.fromkeys(_NEED_ALLOCATIONS, "neither state.db nor the API lists the allocations")
+        if any(() < release(each) < _FIRST_WITH_DOWNLOADERS for each in self._clients.versions.values()):
+            reasons[metrics.ARTIFACT_DOWNLOADS] = "Nomad before 1.5 starts no process for a download"
         return reasons
 
     def close(self) -> None:

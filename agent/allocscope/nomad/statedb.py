@@ -18,8 +18,8 @@ from allocscope.nomad.wire import WireAllocation, WireHealth, WireTaskState
 
 Cause = Literal["task", "alloc"]
 
-# Nomad 0.9 to 1.2, and 1.3 on.
-SCHEMA_VERSIONS = (b"2", b"3")
+# Nomad 0.6 to 0.8, 0.9 to 1.2, and 1.3 on.
+SCHEMA_VERSIONS = (None, b"2", b"3")
 MAX_ALLOCATIONS = 20_000
 # After this long, an ended allocation's tasks are written no more.
 SETTLE_SECONDS = 10
@@ -41,12 +41,15 @@ class _AllocValue(Struct, gc=False):
     Alloc: WireAllocation
 
 
-class _DeployValue(Struct, gc=False):
+class _StatusValue(Struct, gc=False):
+    """The value of `deploy_status`, or before Nomad 0.9 of `mutable`, which has the tasks' states too."""
+
     DeploymentStatus: WireHealth | None = None
+    TaskStates: dict[str, WireTaskState] | None = None
 
 
 _decode_alloc = msgspec.msgpack.Decoder(_AllocValue).decode
-_decode_deploy = msgspec.msgpack.Decoder(_DeployValue).decode
+_decode_status = msgspec.msgpack.Decoder(_StatusValue).decode
 _decode_task = msgspec.msgpack.Decoder(WireTaskState).decode
 
 
@@ -227,17 +230,18 @@ class StateDb:
             wire = _decode_alloc(own.values[b"alloc"]).Alloc
             if alloc_id != wire.ID:
                 raise Inconsistent
-            deploy = own.values.get(b"deploy_status")
-            health = None if deploy is None else _decode_deploy(deploy).DeploymentStatus
-            states = {}
-            checksum = 0
+            text = own.values.get(b"mutable") or own.values.get(b"deploy_status")
+            status = _decode_status(text) if text else _StatusValue()
+            states, checksum = status.TaskStates or {}, 0
+            for name in sorted(states):
+                checksum = crc32(states[name].Events, checksum)
             for key, task in own.buckets.items():
                 if key.startswith(_TASK_PREFIX):
                     state = snapshot.read(task).values.get(b"task_state")
                     if state is not None:
                         states[key.removeprefix(_TASK_PREFIX).decode()] = _decode_task(state)
                         checksum = crc32(state, checksum)
-            allocation = self._digester.digest(wire, states, health)
+            allocation = self._digester.digest(wire, states, status.DeploymentStatus)
         except _DAMAGE:
             return alloc_id, _Bucket(root), None
         fingerprint = None if _has_settled(allocation) else snapshot.fingerprint()
@@ -271,7 +275,7 @@ def _allocations_bucket(snapshot: Snapshot) -> bytes:
     """Its value; empty where the client has had no allocation yet."""
     top = snapshot.top().buckets
     meta = snapshot.read(top[b"meta"]).values if b"meta" in top else {}
-    if top and meta.get(b"version") not in SCHEMA_VERSIONS:
+    if meta.get(b"version") not in SCHEMA_VERSIONS:
         raise Unreadable("its schema version is unknown")
     return top.get(b"allocations", b"")
 

@@ -105,7 +105,7 @@ def test_client_from_before_state_db_is_named_by_the_api(nomad, start, idle_proc
     host.expect({"web": 500e6}, "job_task_cpu_reserved_hertz", "nomad_job")
     host.expect({"0.4.2": 1}, "node_info", "nomad_version")
     host.expect({str(pid): 1}, "client_info", "pid")
-    assert (host.inventory.unmeasured(), dropped(host)) == ({}, {})
+    assert (list(host.inventory.unmeasured()), dropped(host)) == ([metrics.ARTIFACT_DOWNLOADS], {})
     state_db, api, clock = check_access([pid], {"NOMAD_ADDR": nomad.url}, {}, has_tasks=True)
     assert "before 0.6" in state_db.detail and api.ok and clock.ok
 
@@ -139,7 +139,7 @@ def test_api_that_nobody_gave_a_token_for_is_no_failure(file, nomad, start, capl
     assert api.ok is None and "would add evaluation counts" in api.detail
     nomad.refuse = lambda request: None
     host.until(lambda: host.inventory.probes().get(("evals", "api")))
-    assert not host.inventory.unmeasured()
+    assert metrics.NODE_UPDATE_EVALS not in host.inventory.unmeasured()
 
 
 @pytest.mark.parametrize(

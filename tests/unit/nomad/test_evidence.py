@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from allocscope.inventory.allocation_metrics import LINGER_SECONDS
+from allocscope.model.owner import Owner
 from allocscope.nomad.allocation import Digester, parent_job
 from allocscope.nomad.wire import WireAllocation
 from tests.lab.fake_nomad_state import SECRET, alloc_id, allocation, listed
@@ -150,3 +151,20 @@ def test_restarts_count_from_the_first_reading(file, start):
 )
 def test_parent_job(job_id, parent_id, expected):
     assert parent_job(job_id, parent_id) == expected
+
+
+def test_chroot_is_timed_from_its_event_to_the_logger(file, start):
+    host = start()
+    building = {"Type": "Task Setup", "Message": "Building Task Directory", "Time": time.time_ns()}
+    tasks = {1: {}, 2: {"Vault": {}}, 3: {"Driver": "raw_exec"}}
+    for number, task in tasks.items():
+        file.put(record_with(task=task, number=number), "pending", events=[building])
+    file.put(allocation(4), events=[building | {"Time": 1}])
+    file.commit()
+    host.expect({alloc_id(1): 1, alloc_id(2): 1}, "chroot_builds_total", "alloc_id")
+    host.skip(100)
+    for number in (1, 1, 2, 3, 4):
+        host.registry.name(host.registry.mint("logmon"), Owner("logmon", alloc_id(number), "main"))
+    seconds = host.scrape().by("chroot_build_seconds_total", "alloc_id")
+    assert seconds.keys() == {alloc_id(1)}
+    assert 100 <= seconds[alloc_id(1)] <= 100 + time.time() - building["Time"] / 1e9

@@ -172,7 +172,7 @@ def test_two_clients_and_the_retirement_of_one(file, tmp_path, start, idle_proce
     host.expect({NODE_ID: 1}, "client_info", "node_id")
     host.skip(RETIRE_SECONDS + 1)
     host.expect({NODE_ID: 1}, "node_info", "node_id")
-    host.expect({"first": 100e6, "second": 0}, "job_task_cpu_reserved_hertz", "nomad_job")
+    host.expect({"first": 100e6}, "job_task_cpu_reserved_hertz", "nomad_job")
 
 
 def test_only_the_locked_file_is_the_agents(tmp_path):

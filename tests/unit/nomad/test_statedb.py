@@ -112,6 +112,28 @@ def test_layout_of_nomad_0_9(new_file):
     assert not kept.live
 
 
+def test_layout_of_nomad_0_6_to_0_8(new_file):
+    file = new_file(version=None)
+    db = StateDb()
+    for state, rewritten in (
+        ("running", []),
+        ("running", [(alloc_id(1), "alloc")]),
+        ("dead", [(alloc_id(1), "task")]),
+    ):
+        mutable = {
+            "AllocClientStatus": str(file.txid),
+            "TaskStates": {"main": {"State": state, "Events": [{"Type": state}]}},
+        }
+        file.allocations[alloc_id(1)] = {
+            b"alloc": encode({"Alloc": allocation(1)}),
+            b"mutable": encode(mutable),
+            b"main": {b"simple-all": encode(SECRET)},
+        }
+        file.commit()
+        assert rewrites(file, db) == rewritten
+        assert (names(db)[alloc_id(1)][1], db.allocations[alloc_id(1)].live) == ("web", state == "running")
+
+
 def test_job_whose_own_id_looks_like_a_childs_keeps_it(file):
     file.put(allocation(1, "a/periodic-1"))
     file.commit()
