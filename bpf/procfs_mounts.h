@@ -111,7 +111,7 @@ int list_mount_users(struct bpf_iter__task *context)
 	user.thread = task->pid;
 	user.is_being_set_up = task->flags & PF_FORKNOEXEC && founds_pid_namespace(task) &&
 			       bpf_ktime_get_ns() - task->start_time < MAX_SETUP_NANOSECONDS;
-	bpf_map_update_elem(&versions, &user.namespace, &user.version, UPDATE_NOEXIST);
+	bpf_map_update_elem(&versions, &user.namespace, &user.version, UPDATE_ANY);
 	bpf_seq_write(context->meta->seq, &user, sizeof(user));
 	return 0;
 }

@@ -124,8 +124,20 @@ def test_program_that_rewinds_proc_is_traced(module_lab):
         late.expect(3, "proc_scans_total", process="rewinder")
 
 
+@pytest.mark.slow
+def test_a_thousand_namespaces_need_no_tracepoint(module_lab, agent):
+    count = 1100 // int(SLOWDOWN) ** 2
+    script = f"for n in $(seq {count}); do unshare --mount-proc /bin/busybox sleep 600 & done; wait"
+    starter = module_lab.spawn(["sh", "-c", script])
+    wait_for(lambda: len(locked_devices(agent.pid)) > count, "the locks", interval=1)
+    hooks.wait_until_free(agent)
+    assert not [name for name, up in agent.scrape().by("probe_up", "probe").items() if not up]
+    os.killpg(starter.pid, signal.SIGKILL)
+    wait_for(lambda: len(locked_devices(agent.pid)) < count, "the locks to be given up", interval=1)
+
+
 def test_tasks_first_scan_counts_and_so_do_commits_on_tmpfs(module_lab, agent):
-    """tmpfs stands for any file system without events, such as ZFS."""
+    """tmpfs stands for any file system without events, such as ZFS. This comes last: the fallback stays."""
     cluster = Cluster(module_lab)
     hooks.wait_until_free(agent)
     task = jobs.task("main", ["/bin/busybox", "ls", "/proc"], "exec")
@@ -152,15 +164,3 @@ def test_tasks_first_scan_counts_and_so_do_commits_on_tmpfs(module_lab, agent):
         assert scrape.value("statedb_written_bytes_total") > 0
 
     agent.eventually(check)
-
-
-@pytest.mark.slow
-def test_a_thousand_namespaces_need_no_tracepoint(module_lab, agent):
-    count = 1100 // int(SLOWDOWN) ** 2
-    script = f"for n in $(seq {count}); do unshare --mount-proc /bin/busybox sleep 600 & done; wait"
-    starter = module_lab.spawn(["sh", "-c", script])
-    wait_for(lambda: len(locked_devices(agent.pid)) > count, "the locks", interval=1)
-    hooks.wait_until_free(agent)
-    assert not [name for name, up in agent.scrape().by("probe_up", "probe").items() if not up]
-    os.killpg(starter.pid, signal.SIGKILL)
-    wait_for(lambda: len(locked_devices(agent.pid)) < count, "the locks to be given up", interval=1)

@@ -5,11 +5,13 @@ includes a second or two when a container starts or a mount changes, since a new
 it is locked.
 """
 
+import contextlib
 import logging
 import os
 import select
 import threading
 import time
+from collections.abc import Iterator
 
 from allocscope.kernel.bpf import BpfObject
 from allocscope.kernel.layouts import U32
@@ -22,10 +24,26 @@ log = logging.getLogger(__name__)
 _TRACEPOINT = "every_entry"
 _ATTACHED = ("count_at_close", "expect_mount", "mounts_at_exec", "mounts_at_exit")
 PROGRAMS = (*_ATTACHED, "list_mount_users", "list_kept_roots")
-# How soon the lock of a namespace that has ended is given up.
-_SURVEY_SECONDS = 5
-# Looking at every open file of the host takes longer.
-_KEEPERS_SECONDS = 60
+# How many times as long as a look at the host took, the next one waits.
+_PAUSE_FACTOR = 3000
+
+
+class _Routine:
+    """When to look again: often on a small host, and on a large one as seldom as its bounds allow."""
+
+    def __init__(self, least_seconds: float, most_seconds: float) -> None:
+        self._least, self._most = least_seconds, most_seconds
+        self._next = 0.0
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    @contextlib.contextmanager
+    def look(self) -> Iterator[None]:
+        started = time.thread_time()
+        yield
+        pause = _PAUSE_FACTOR * (time.thread_time() - started)
+        self._next = time.monotonic() + min(max(pause, self._least), self._most)
 
 
 class ScanEvents:
@@ -36,7 +54,7 @@ class ScanEvents:
         self._list_mount_users = probe.iterator("list_mount_users")
         self._list_kept_roots = probe.iterator("list_kept_roots")
         self._coverage = Coverage([], is_settled=False)
-        self._next_survey = self._next_keepers = 0.0
+        self._mounts, self._descriptors = _Routine(2, 15), _Routine(10, 60)
         # Descriptors of a procfs's root that were open at the last look, and at the last two.
         self._open_roots: set[tuple[int, ...]] = set()
         self._kept_roots: set[tuple[int, ...]] = set()
@@ -54,14 +72,14 @@ class ScanEvents:
 
     def review(self) -> str:
         """Call it every second. Returns why the tracepoint has to stay, if it does."""
-        now = time.monotonic()
         with self._mutex:
             has_changed, self._has_changed = self._has_changed, False
-        if has_changed or not self._coverage.is_settled or now >= self._next_survey:
-            self._next_survey = now + _SURVEY_SECONDS
-            self._coverage = self._locks.cover(MOUNT_USER.iter_unpack(self._list_mount_users()))
-        if now >= self._next_keepers:
-            self._find_keepers(now)
+        if has_changed or not self._coverage.is_settled or self._mounts.is_due():
+            with self._mounts.look():
+                self._coverage = self._locks.cover(MOUNT_USER.iter_unpack(self._list_mount_users()))
+        if self._open_roots != self._kept_roots or self._descriptors.is_due():
+            with self._descriptors.look():
+                self._find_keepers()
         reason = self._what_locks_miss()
         with self._mutex:
             self._trace(bool(reason) or self._has_changed or not self._coverage.is_settled)
@@ -74,14 +92,12 @@ class ScanEvents:
         os.close(self._stop_fd)
         self._locks.close()
 
-    def _find_keepers(self, now: float) -> None:
+    def _find_keepers(self) -> None:
         """A program that keeps /proc open can rewind it and list it again, with no close."""
         found = set(KEPT_ROOT.iter_unpack(self._list_kept_roots()))
-        is_second_look = bool(self._open_roots - self._kept_roots)
+        is_second_look = self._open_roots != self._kept_roots
         self._kept_roots = found & self._open_roots
         self._open_roots = self._kept_roots if is_second_look else found
-        if self._open_roots == self._kept_roots:
-            self._next_keepers = now + _KEEPERS_SECONDS
 
     def _what_locks_miss(self) -> str:
         if self._coverage.unlocked:

@@ -15,7 +15,8 @@ def test_known_load(setting, hook):
         for kind, point in volumes.items():
             mount_new(kind, point)
         agent, puppet = Unit(machine, ALLOCSCOPE_HOOKS=setting), spawn_puppet(machine)
-        scrape = agent.expect(dict.fromkeys(PROBES, 1), "probe_up", "probe")
+        scrape = agent.scrape()
+        assert scrape.by("probe_up", "probe") == dict.fromkeys(PROBES, 1), agent.log()
         assert [hooks.hook_of(scrape, probe) for probe in ("fsync", "procscan")] == [hook, hook]
         if hook == "events":
             hooks.wait_until_free(agent)

@@ -12,7 +12,7 @@ from tests.vm.inside.machine import sh
 SHIPPED = CHECKOUT / "systemd"
 UNITS = Path("/run/systemd/system")
 SETTINGS = Path("/etc/allocscope")
-PROBES = set(metrics.PROBES)
+PROBES = {"owners", *metrics.PROBES}
 
 
 class UnitProcess:
