@@ -137,6 +137,9 @@ def _values(flag: _Flag, given: list[str] | None, environ: Mapping[str, str]) ->
     if given is None:
         source = "ALLOCSCOPE_" + flag.name.upper().replace(".", "_").replace("-", "_")
         given = [environ[source]] if environ.get(source, "").strip() else []
+        # systemd leaves it in the value.
+        if re.search(r"\s#", "".join(given)):
+            raise UserError(f"{source} has a comment after its value", "put the comment on a line of its own")
     if flag.repeatable:
         given = [part for text in given for part in text.replace(",", " ").split() or [""]]
     elif len(set(given)) > 1:

@@ -208,6 +208,7 @@ def test_the_system_job_runs_in_any_node_pool_with_a_token_and_mutual_tls(lab, p
         assert scrape.sum("cpu_seconds_total", role="task", alloc_id=alloc_id, task="allocscope") > 0
 
     eventually(it_measures_itself_and_reaches_nomad)
+    assert list(lab.inside(cluster.alloc_dir / alloc_id / "alloc/data/history").iterdir())
 
 
 @pytest.mark.slow

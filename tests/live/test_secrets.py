@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from allocscope.history import frames
 from tests.lab import jobs, programs
 from tests.lab.agent import ALLOCSCOPE, Allocscope
 from tests.lab.consul import Consul
@@ -117,6 +118,9 @@ def test_no_output_holds_a_secret(lab, version, provider):
     for agent in early, refused:
         agent.stop()
         outputs.append(agent.log())
+    segments = list(lab.directory.glob("history*/*"))
+    outputs += [frame.decode("latin-1") for path in segments for frame in frames.unpack(path.read_bytes())]
+    assert len(segments) >= 2
 
     node_secret = (cluster.state_db.parent / "secret-id").read_text()
     assert not re.findall(rf"(?i).*(?:{MARK}|{cluster.token}|{node_secret}).*", "\n".join(outputs))

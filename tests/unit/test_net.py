@@ -1,5 +1,6 @@
 """The one HTTP client, through each of the three things that use it."""
 
+import socket
 import ssl
 
 import pytest
@@ -36,16 +37,19 @@ def test_an_intermediate_authority_is_trusted_without_its_root(user, tmp_path):
 
 
 def test_only_prometheus_is_reached_through_a_proxy(monkeypatch):
-    with Server(lambda _: Reply(body=b"{}")) as proxy:
+    with Server(lambda _: Reply(body=b"{}")) as proxy, socket.socket() as unused:
+        # No proxy is used for 127.0.0.1.
+        unused.bind(("127.0.0.2", 0))
+        closed = f"127.0.0.2:{unused.getsockname()[1]}"
         monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//ann:word@"))
         monkeypatch.setenv("no_proxy", "")
-        assert Transport(Endpoint("http://127.0.0.2:1/prefix"), 30).post("query", {}) == b"{}"
+        assert Transport(Endpoint(f"http://{closed}/prefix"), 30).post("query", {}) == b"{}"
         with pytest.raises(UserError, match="no agent listens"):
-            USERS["agent"]("http://127.0.0.2:1", "")
+            USERS["agent"](f"http://{closed}", "")
     (request,) = proxy.requests
     assert request.path.endswith("/prefix/api/v1/query")
     assert (request.headers["Host"], request.headers["Proxy-Authorization"]) == (
-        "127.0.0.2:1",
+        closed,
         "Basic YW5uOndvcmQ=",
     )
 

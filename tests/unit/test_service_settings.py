@@ -16,9 +16,8 @@ SHIPPED = Path(__file__).parents[2] / "systemd/allocscope.env"
 
 @pytest.fixture
 def file(tmp_path):
-    text = (
-        "\ufeffALLOCSCOPE_A = '1 2'\r\n#ALLOCSCOPE_B=1\r\nALLOCSCOPE_C=file\r\nNOMAD_ADDR=service\r\nPATH=x"
-    )
+    text = "\ufeff# Settings\r\nALLOCSCOPE_A = '1 2'\r\n"
+    text += "#ALLOCSCOPE_B=1\r\nALLOCSCOPE_C=file\r\nNOMAD_ADDR=service\r\nPATH=x"
     (tmp_path / "allocscope.env").write_bytes(text.encode())
     (tmp_path / "nomad-token").touch()
     return tmp_path / "allocscope.env"
@@ -40,6 +39,15 @@ def test_a_token_never_meets_an_address_from_elsewhere(file, name):
     environ = {name: "shell"}
     list(adopt_settings(environ, file))
     assert environ == {name: "shell", "ALLOCSCOPE_A": "1 2", "ALLOCSCOPE_C": "file"}
+
+
+@pytest.mark.parametrize(
+    "text", ["export ALLOCSCOPE_A=1", "ALLOCSCOPE_A: 1", "\ufeffALLOCSCOPE_A=1", "NOMAD_REGION=eu  # ours"]
+)
+def test_a_line_that_systemd_would_misread_is_named(file, text):
+    file.write_text(text)
+    (result,) = adopt_settings({}, file)
+    assert (result.status, "line 1 of" in result.detail) == ("warning", True)
 
 
 def test_without_the_file_nothing_is_said(tmp_path):

@@ -30,6 +30,11 @@ def test_a_flag_that_takes_one_value_refuses_a_second():
         parse("--web.listen-address=:1", "--web.listen-address=:2")
 
 
+def test_a_comment_that_systemd_left_in_a_value_is_refused():
+    with pytest.raises(UserError, match="ALLOCSCOPE_JOB_META has a comment"):
+        parse(ALLOCSCOPE_JOB_META="team  # for billing")
+
+
 def test_history_goes_to_the_state_directory_unless_told_otherwise():
     assert str(parse(STATE_DIRECTORY="/a:/b").history_directory) == "/a"
     assert str(parse(STATE_DIRECTORY="/a", ALLOCSCOPE_HISTORY_DIR="/c").history_directory) == "/c"

@@ -4,7 +4,6 @@ import http.server
 import json
 import os
 import re
-import socket
 import subprocess
 import threading
 import time
@@ -30,13 +29,6 @@ def run(*arguments):
 def first_sample(*arguments):
     with source.connect(cli.parse(["top", *map(str, arguments)])) as agent:
         return agent.first
-
-
-@pytest.fixture
-def closed_port():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        yield unused.getsockname()[1]
 
 
 def test_diagnose_exits_0_on_a_healthy_host():

@@ -112,7 +112,10 @@ class Tls:
 def _pem(key: str, inline: str, file: str, read: Callable[[str], bytes]) -> bytes:
     if inline and file:
         raise UserError(f"both {key} and {key}_file are set", "remove one")
-    return (read(file) if file else inline.encode()).removeprefix(b"\xef\xbb\xbf")
+    pem = (read(file) if file else inline.encode()).removeprefix(b"\xef\xbb\xbf")
+    if file and not pem:
+        raise UserError(f"its {key}_file is empty", "put the PEM text there")
+    return pem
 
 
 def _load(pem: bytes, loader: Callable[[str], None]) -> None:

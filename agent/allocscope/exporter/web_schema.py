@@ -75,6 +75,12 @@ class _Loader(yaml.BaseLoader):
 _OPTIONAL_KEYS = {
     name for section in (Document, TlsSection, HttpSection, RateSection) for name in section.__struct_fields__
 }
+# What copying from a page or a chat leaves in a file, and cannot always be seen.
+_PASTED = {
+    b"\n\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}".encode(): "replace its non-breaking spaces with plain ones",
+    b"```": "delete the lines with ```",
+}
 
 
 def parse(content: bytes) -> Document:
@@ -83,9 +89,8 @@ def parse(content: bytes) -> Document:
     except (yaml.YAMLError, RecursionError) as error:
         # The library's message quotes the line, which may hold a secret.
         mark = getattr(error, "problem_mark", None)
-        raise UserError(
-            f"not valid YAML{f' at line {mark.line + 1}' if mark else ''}", "correct it"
-        ) from None
+        remedy = next((text for sign, text in _PASTED.items() if sign in content), "correct it")
+        raise UserError(f"not valid YAML{f' at line {mark.line + 1}' if mark else ''}", remedy) from None
     except msgspec.ValidationError as error:
         cause = printable(str(error)).replace("Object contains unknown field", "unsupported key")
         cause = cause.replace("Invalid enum value", "unsupported value").replace(" - at `$.", " in `")

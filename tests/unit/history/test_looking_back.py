@@ -109,13 +109,13 @@ def test_through_the_agent_history_is_behind_its_password_and_ends_now(tmp_path,
             ] * 2
 
 
-def test_the_files_are_read_while_the_agent_is_down(night, command, monkeypatch):
+def test_the_files_are_read_while_the_agent_is_down(night, command, monkeypatch, closed_port):
     for module in (source, past):
-        monkeypatch.setattr(module, "DEFAULT_URL", "http://127.0.0.2:1")
+        monkeypatch.setattr(module, "DEFAULT_URL", f"http://127.0.0.1:{closed_port}")
     monkeypatch.setenv("ALLOCSCOPE_HISTORY_DIR", str(night[0]))
     assert command("diagnose", "--at", minute(33))[0] == 1
     monkeypatch.setenv("ALLOCSCOPE_HISTORY_DIR", str(night[0] / "absent"))
-    assert "no agent listens at http://127.0.0.2:1; cannot read" in command("diagnose", "--at", "1m")[1]
+    assert f":{closed_port}; cannot read" in command("diagnose", "--at", "1m")[1]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_the_files_are_read_while_the_agent_is_down(night, command, monkeypatch)
         ("--at 1h --since 2h --seconds 5", "give two of them"),
         ("--at 1h --at 2h", "given twice"),
         ("--from x", "name different sources"),
-        ("--prometheus http://127.0.0.2:1", "name different sources"),
+        ("--prometheus x", "name different sources"),
         ("--node a", "add --prometheus"),
     ],
 )

@@ -48,6 +48,11 @@ def test_runs_confined_on_fentry_and_leaves_nothing(machine):
     rating = sh("systemd-analyze", "security", "allocscope.service").splitlines()[-1]
     assert float(re.search(r": (\d+\.\d)", rating)[1]) <= 2.5, rating
 
+    index = wait_for(lambda: json.loads(machine.http(f"{agent.url}/history"))["segments"], "history")
+    segment = Path("/var/lib/allocscope", index[-1])
+    assert [path.stat().st_mode & 0o777 for path in (segment.parent, segment)] == [0o700, 0o600]
+    assert "history is not being written" not in agent.log()
+
     agent.stop()
     assert (agent.process.show("Result"), agent.process.poll()) == ("success", 0)
     wait_for(lambda: links() == before, "the kernel to free every link")

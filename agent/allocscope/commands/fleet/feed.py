@@ -25,7 +25,7 @@ from allocscope.model.units import count, duration
 from allocscope.model.window import AllocationNames, Window
 
 # A rate needs two scrapes, and some fleets are scraped only once a minute.
-DEFAULT_SECONDS = 150
+DEFAULT_SECONDS = 120
 _REFRESH_SECONDS = 15
 _STEP_SECONDS = 60
 

@@ -46,8 +46,7 @@ class Loads:
         for name, found in answers.items():
             for series in found:
                 sums = self._sums[self._key(series.metric)]
-                part = series.metric["__name__"].removeprefix(self._prefix) if name == "gauges" else name
-                sums[part] = sums.get(part, 0) + series.value[1]
+                sums[name] = sums.get(name, 0) + series.value[1]
 
     def rows(self) -> list[Row]:
         nodes = self._nodes
@@ -99,6 +98,7 @@ class Loads:
         )
         hertz = f"* on ({identity}) group_left () ({known} or {unknown} * NaN)"
         sums = {
+            **{each.name: of(each) for each in _GAUGES},
             **{each.name: of(each, wrap=rate) for each in _COUNTERS},
             "hertz": f"({of(metrics.CPU_SECONDS, wrap=rate)} {hertz})",
             "task_hertz": f"({of(metrics.CPU_SECONDS, wrap=rate, role='task')} {hertz})",
@@ -110,7 +110,6 @@ class Loads:
             sums["count"] = plain(metrics.ALLOCATIONS, state="live")
         probes = "|".join(PREFIX + each.name for each in (metrics.PROBE_UP, metrics.UNMEASURED_INFO))
         return {
-            "gauges": f"sum by (__name__,{by}) {of(*_GAUGES)}",
             **{name: f"sum by ({by}) {query}" for name, query in sums.items()},
             "probes": store.select(probes, nodes.matchers),
         }
