@@ -26,7 +26,7 @@ _WRITE_COLUMNS = (
     (metrics.STATEDB_COMMITS, "data"),
     (metrics.STATEDB_WRITTEN,),
 )
-_EVENT_PROGRAMS = ("event_begins", "event_ends", "event_without_end")
+_EVENT_PROGRAMS = ("note_database", "event_begins", "event_ends", "event_without_end")
 # An exit comes first, so that no sync begins whose end is missed.
 _TRACEPOINTS = ("every_exit", "every_entry")
 _WRITES_BY_FENTRY = "spare_writes"
@@ -51,11 +51,11 @@ class Fsync(CountingProbe):
         self._timed: dict[str, bool] = {}
         self._storage: dict[str, str] = {}
         self._saw_untimed = False
-        self.probe.attach("note_database")
-        self.probe.iterator("find_databases")()
         if self.loader.hook == "events":
+            self.probe.attach("note_database")
             self._mounts = HostMounts()
             self._review_mounts(self._mounts)
+        self.probe.iterator("find_databases")()
         self.tick()
 
     def tick(self) -> None:
