@@ -15,8 +15,13 @@ OBJECTS = ROOT / "agent/allocscope/kernel/objects"
 ARCHITECTURES = ("x86_64", "aarch64")
 
 
+def has_clang() -> bool:
+    """The clang of macOS cannot compile for BPF."""
+    return sys.platform == "linux" and bool(shutil.which("clang"))
+
+
 def compiler() -> list[str]:
-    if shutil.which("clang"):
+    if has_clang():
         return ["clang", "--target=bpfel"]
     return [sys.executable, "-m", "ziglang", "clang", "--target=bpfel"]
 
@@ -52,7 +57,7 @@ def compile_probes(names: list[str]) -> None:
 class ProbesHook(BuildHookInterface):  # type: ignore[type-arg]
     def dependencies(self) -> list[str]:
         # Zig's package carries a clang, so that `pip install` from source needs no system compiler.
-        return [] if shutil.which("clang") else ["ziglang==0.14.1"]
+        return [] if has_clang() else ["ziglang==0.14.1"]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         compile_probes([])

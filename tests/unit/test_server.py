@@ -422,7 +422,7 @@ def test_client_certificates(serve, authority):
 
 
 def test_tls_sessions_do_not_accumulate(serve, authority, monkeypatch):
-    monkeypatch.setattr(tls, "_MAX_CACHED_SESSIONS", 5)
+    monkeypatch.setattr(tls, "MAX_CACHED_SESSIONS", 5)
     site = serve(TLS + "  max_version: TLS12\n")
     context = trusting(authority)
     context.options |= ssl.OP_NO_TICKET

@@ -13,7 +13,7 @@ import msgspec
 from allocscope import settings
 from allocscope.commands.flags import Once
 from allocscope.errors import UserError
-from allocscope.history.archive import MAX_SEGMENT_BYTES, RECENT_PATH, Archive, Index
+from allocscope.history.archive import MAX_SEGMENT_BYTES, RECENT_PATH, Archive, SegmentList
 from allocscope.history.segment import Segment, SegmentName, SegmentWriter
 from allocscope.model.metrics import BUILD_INFO, PREFIX
 from allocscope.model.sample import Sample, parse
@@ -101,7 +101,7 @@ class Agent:
     def archive(self) -> Archive:
         name = self._http.peer
         try:
-            index = msgspec.json.decode(self._get("/history", MAX_SEGMENT_BYTES) or b"", type=Index)
+            index = msgspec.json.decode(self._get("/history", MAX_SEGMENT_BYTES) or b"", type=SegmentList)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise UserError(f"{name} serves no history", "check --agent, or upgrade that agent") from None
         stored = list(filter(None, map(SegmentName.parse, index.segments)))

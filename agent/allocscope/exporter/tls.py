@@ -31,7 +31,7 @@ _TLS13_CIPHERS = {"TLS_AES_128_GCM_SHA256", "TLS_AES_256_GCM_SHA384", "TLS_CHACH
 # Python can allow only one curve, so we take the first of these that is listed: every client has P-256.
 _CURVES = {"CurveP256": "prime256v1", "X25519": "X25519", "CurveP384": "secp384r1", "CurveP521": "secp521r1"}
 # OpenSSL would keep 20,000 sessions, and Python has no switch for that.
-_MAX_CACHED_SESSIONS = 256
+MAX_CACHED_SESSIONS = 256
 
 
 class Tls:
@@ -61,7 +61,7 @@ class Tls:
         self._context = self._new_context()
 
     def wrap(self, plain: socket.socket) -> ssl.SSLSocket:
-        if self._context.session_stats()["number"] >= _MAX_CACHED_SESSIONS:
+        if self._context.session_stats()["number"] >= MAX_CACHED_SESSIONS:
             self._context = self._new_context()
         return self._context.wrap_socket(plain, server_side=True, do_handshake_on_connect=False)
 

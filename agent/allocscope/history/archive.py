@@ -36,7 +36,7 @@ GAP_SECONDS = 2.5 * READING_SECONDS
 SAMPLES_IN_A_WINDOW, WIDEST_STEP_SECONDS = 60, 240
 
 
-class Index(Struct):
+class SegmentList(Struct):
     """What an agent answers at /history."""
 
     segments: list[str]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from allocscope.attribution import served
 from allocscope.attribution.ledger import Ledger, Series
-from allocscope.history.archive import Index, read_segment, segments_in
+from allocscope.history.archive import SegmentList, read_segment, segments_in
 from allocscope.history.reading import READING_SECONDS, Column, Reading
 from allocscope.history.scribe import Scribe
 from allocscope.history.segment import SegmentName, SegmentWriter
@@ -100,14 +100,14 @@ class Recorder:
         samples = [reading.sample() for reading in self.recent(seconds)]
         return reduce(Window.extend, samples[1:], Window(samples[0])) if len(samples) > 1 else None
 
-    def index(self) -> Index:
+    def index(self) -> SegmentList:
         if not self.scribe:
-            return Index([], "--history.size is 0")
+            return SegmentList([], "--history.size is 0")
         names = []
         if self.scribe.may_serve:
             with contextlib.suppress(OSError):
                 names = segments_in(self.scribe.directory)
-        return Index(list(map(str, names)), self.scribe.problem)
+        return SegmentList(list(map(str, names)), self.scribe.problem)
 
     def segment(self, name: SegmentName) -> bytes:
         """Nothing if it has gone."""

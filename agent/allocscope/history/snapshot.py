@@ -50,7 +50,7 @@ class _Header(Struct):
     ]
 
 
-class Snapshot(NamedTuple):
+class OpenedSnapshot(NamedTuple):
     about: About
     archive: Archive
 
@@ -68,7 +68,7 @@ def encode(about: About, readings: Iterable[Reading]) -> bytes:
     return b"".join([b"allocscope snapshot %d\n%b\n" % (VERSION, header), *(data for _, data in segments)])
 
 
-def load(path: str) -> Snapshot:
+def load(path: str) -> OpenedSnapshot:
     name = printable(path)
     try:
         with open(path, "rb") as file:
@@ -93,7 +93,7 @@ def load(path: str) -> Snapshot:
         raise Damaged(f"cannot open {name}: its header is damaged") from None
     except Damaged as error:
         raise Damaged(f"cannot open {name}: {error}") from None
-    return Snapshot(header.about, Archive(name, segments, segments.__getitem__, now=header.about.end))
+    return OpenedSnapshot(header.about, Archive(name, segments, segments.__getitem__, now=header.about.end))
 
 
 def _weigh(segments: Iterable[bytes]) -> None:

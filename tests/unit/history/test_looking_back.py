@@ -1,5 +1,7 @@
 """`diagnose` on a recorded night, and the times that people type."""
 
+import contextlib
+import http.client
 import time
 from datetime import datetime
 
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from allocscope.commands import past, source
 from allocscope.model import metrics
 from allocscope.model.moments import parse_moment
+from allocscope.net.credentials import basic_authorization
 from tests.lab.recording import MIDNIGHT, Recording
 from tests.lab.synthetic import Host
 
@@ -103,10 +106,12 @@ def test_through_the_agent_history_is_behind_its_password_and_ends_now(tmp_path,
             assert (status, document["timeline"][-1]["lasting"], document["gaps"]) == (1, True, [])
             assert minutes_of(document)[1] == pytest.approx(209 / 6)
             assert command(*flags, "--at", "10m")[0] == 0
-            agent = source.Agent(url.replace("//", "//ops:word@"))
-            assert [agent._get(f"/history/{name}", 99) for name in ("../web.yml", "0000000009-1.v1")] == [
-                None
-            ] * 2
+            for name in ("../web.yml", "0000000009-1.v1"):
+                with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"))) as client:
+                    client.request(
+                        "GET", f"/history/{name}", headers={"Authorization": basic_authorization("ops:word")}
+                    )
+                    assert client.getresponse().status == 404
 
 
 def test_the_files_are_read_while_the_agent_is_down(night, command, monkeypatch, closed_port):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from allocscope.commands import layout, past
 from allocscope.commands.diagnosis import COLOURS, labelled, prose_width
-from allocscope.commands.fleet.nodes import Node, NodeKey, Nodes, listed
+from allocscope.commands.fleet.nodes import NodeKey, Nodes, ScrapedNode, listed
 from allocscope.commands.fleet.store import FleetStore
 from allocscope.commands.layout import BOLD, DIM, styled, wrapped
 from allocscope.findings.finding import SEVERITIES
@@ -31,7 +31,7 @@ class Spread:
     kind: str
     cause: str
     severity: str = SEVERITIES[-1]
-    nodes: dict[NodeKey, Node] = field(default_factory=dict)
+    nodes: dict[NodeKey, ScrapedNode] = field(default_factory=dict)
     culprits: defaultdict[Blamed, set[NodeKey]] = field(default_factory=lambda: defaultdict(set))
 
     @property
@@ -53,7 +53,7 @@ class FleetVerdict(NamedTuple):
     # Worst first, and then the most widespread.
     findings: list[Spread]
     # By kind. The empty kind stands for every one.
-    unknown: dict[str, list[Node]]
+    unknown: dict[str, list[ScrapedNode]]
     notes: list[str]
 
     @property
@@ -138,7 +138,7 @@ def _as_json(verdict: FleetVerdict) -> dict[str, object]:
 def _as_lines(verdict: FleetVerdict, most: int | None) -> Iterator[str]:
     width, nodes = prose_width(), verdict.nodes
 
-    def names(some: list[Node]) -> str:
+    def names(some: list[ScrapedNode]) -> str:
         return listed(sorted(node.name for node in some), most)
 
     yield from (styled(line, BOLD) for line in wrapped(_headline(verdict), width))

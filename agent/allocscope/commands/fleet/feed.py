@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from allocscope.commands import past
 from allocscope.commands.fleet.loads import Loads
-from allocscope.commands.fleet.nodes import Node, Nodes, listed
+from allocscope.commands.fleet.nodes import Nodes, ScrapedNode, listed
 from allocscope.commands.fleet.store import FleetStore
 from allocscope.commands.top_feed import HostView, View
 from allocscope.commands.top_rows import Row
@@ -147,7 +147,7 @@ class FleetFeed:
         return reduce(Window.extend, samples[1:], Window(samples[0])) if len(samples) > 1 else None
 
 
-def _own_labels(node: Node, series: dict[str, str]) -> str:
+def _own_labels(node: ScrapedNode, series: dict[str, str]) -> str:
     names = sorted({name.removeprefix("exported_") for name in series} - {"__name__"})
     own = {name: value for name in names if (value := node.label(series, name))}
     return label_text(own, own.values()).decode()

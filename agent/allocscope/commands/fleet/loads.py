@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, product
 
 from allocscope.commands.fleet.nodes import NodeKey, Nodes
-from allocscope.commands.fleet.store import FleetStore, Series
+from allocscope.commands.fleet.store import FleetStore, ResultSeries
 from allocscope.commands.top_rows import LEVELS, MEASURED, RATES, SPARSE_LEVELS, Key, Row
 from allocscope.model import metrics
 from allocscope.model.metrics import PREFIX, Metric
@@ -131,7 +131,7 @@ class Loads:
             return tuple(series.get(f"exported_{name}") or series.get(name, "") for name in _JOB_LABELS)
         return self._nodes.key(series)
 
-    def _unknown_metrics(self, found: list[Series]) -> dict[NodeKey, set[Metric]]:
+    def _unknown_metrics(self, found: list[ResultSeries]) -> dict[NodeKey, set[Metric]]:
         """For each node that reports."""
         working, unmeasured = defaultdict(set), defaultdict(set)
         for series in found:

@@ -22,7 +22,7 @@ NodeKey = tuple[str, ...]
 
 
 @dataclass
-class Node:
+class ScrapedNode:
     # What Prometheus adds to each of its series.
     target: Mapping[str, str]
     names: list[str] = field(default_factory=list)
@@ -72,9 +72,11 @@ class Nodes:
             )
         # The labels that tell targets apart.
         self.identity = sorted({name for each in targets["before"] for name in each} - OUR_LABELS)
-        self.by_key: dict[NodeKey, Node] = {}
+        self.by_key: dict[NodeKey, ScrapedNode] = {}
         for part, silence in (("before", "no longer scraped"), ("now", ""), ("down", "its scrapes fail")):
-            self.by_key |= {self.key(target): Node(target, silence=silence) for target in targets[part]}
+            self.by_key |= {
+                self.key(target): ScrapedNode(target, silence=silence) for target in targets[part]
+            }
         for series in answers["names"]:
             if node := self.of(series.metric):
                 node.names.append(node.label(series.metric, "node_name"))
@@ -85,17 +87,17 @@ class Nodes:
             self._keep(wanted.strip())
 
     @property
-    def reporting(self) -> list[Node]:
+    def reporting(self) -> list[ScrapedNode]:
         return sorted((node for node in self.by_key.values() if not node.silence), key=lambda node: node.name)
 
     @property
-    def silent(self) -> list[Node]:
+    def silent(self) -> list[ScrapedNode]:
         return sorted((node for node in self.by_key.values() if node.silence), key=lambda node: node.name)
 
     def key(self, series: Mapping[str, str]) -> NodeKey:
         return tuple([series.get(name, "") for name in self.identity])
 
-    def of(self, series: Mapping[str, str]) -> Node | None:
+    def of(self, series: Mapping[str, str]) -> ScrapedNode | None:
         return self.by_key.get(self.key(series))
 
     def _drop_moved(self) -> None:
@@ -120,7 +122,7 @@ class Nodes:
                 )
 
     def _keep(self, wanted: str) -> None:
-        def is_named(node: Node) -> bool:
+        def is_named(node: ScrapedNode) -> bool:
             by_id = len(wanted) >= 4 and any(each.startswith(wanted) for each in node.ids)
             return by_id or wanted in (
                 *node.names,

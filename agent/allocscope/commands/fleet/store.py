@@ -21,7 +21,7 @@ _Key = TypeVar("_Key")
 _Point = tuple[float, float]
 
 
-class Series(msgspec.Struct, gc=False):
+class ResultSeries(msgspec.Struct, gc=False):
     metric: dict[str, str]
     # An instant vector has the one, and a range vector the other.
     value: _Point = (0, 0)
@@ -29,7 +29,7 @@ class Series(msgspec.Struct, gc=False):
 
 
 class _Data(msgspec.Struct):
-    result: list[Series] | None
+    result: list[ResultSeries] | None
 
 
 class _Answer(msgspec.Struct):
@@ -52,7 +52,7 @@ class FleetStore:
             matchers.append(f"{label}={json.dumps(value, ensure_ascii=False)}")
         return f"{{{','.join(matchers)}}}"
 
-    def ask(self, queries: Mapping[_Key, str], moment: float) -> dict[_Key, list[Series]]:
+    def ask(self, queries: Mapping[_Key, str], moment: float) -> dict[_Key, list[ResultSeries]]:
         with ThreadPoolExecutor(_QUERIES_AT_ONCE) as pool:
             try:
                 return dict(
@@ -63,7 +63,7 @@ class FleetStore:
             finally:
                 pool.shutdown(cancel_futures=True)
 
-    def _ask(self, query: str, moment: float) -> list[Series]:
+    def _ask(self, query: str, moment: float) -> list[ResultSeries]:
         form = {"query": query, "time": f"{moment:.3f}"}
         body = with_retries(
             lambda: self._transport.post("query", form), lambda error: isinstance(error, Busy)
