@@ -1,6 +1,6 @@
 /*
  * The counters of each task's own cgroups, read from the kernel's structures at a fortieth of the cost of their files.
- * A watch holds addresses and no reference. Every use checks the cgroup's id, which the kernel never gives out twice.
+ * A watch holds addresses and no reference. Each reading checks the cgroup's id, which is never given out twice.
  */
 #include "census.h"
 
@@ -62,13 +62,12 @@ struct watch {
 	u64 memory, cpu, unified;
 	u64 memory_id, cpu_id, unified_id;
 	/* From here. Memory is in pages. */
-	u64 populated;
+	u64 own_memory, populated;
 	u64 usage, watermark, limit_hits, limit;
 	u64 has_quota, periods, throttled_periods, throttled_time;
 	u64 io_some, io_full, memory_some, memory_full, cpu_some, cpu_full;
 };
-/* One run of an iterator can write the keys of this many. */
-HASH(watches, u32, struct watch, 8000);
+HASH(watches, u32, struct watch, 4096);
 
 /* cgroup, mem_cgroup and task_group all begin with a cgroup_subsys_state. */
 #define STATE(address) ((struct cgroup_subsys_state *)(address))
@@ -135,6 +134,8 @@ INLINE struct mem_cgroup *memory_group(struct watch *watch)
 
 INLINE void read_memory(struct watch *watch, struct mem_cgroup *group)
 {
+	watch->own_memory = (u64)group;
+	watch->limit = lowest_limit((u64)&group->memory);
 	watch->usage = READ(group->memory.usage.counter);
 	watch->watermark = READ(group->memory.watermark);
 	watch->limit_hits = READ(group->memory_events[MEMCG_MAX].counter);
@@ -181,10 +182,8 @@ static long read_watch(void *table, u32 *owner, struct watch *watch, void *unuse
 	struct mem_cgroup *group = memory_group(watch);
 
 	watch->populated = false;
-	if (group) {
+	if (group)
 		read_memory(watch, group);
-		watch->limit = lowest_limit((u64)&group->memory);
-	}
 	read_throttling(watch);
 	read_pressure(watch);
 	return 0;
@@ -199,20 +198,27 @@ int read_cgroups(struct bpf_iter__task *context)
 	return 0;
 }
 
+/* A change of less than a 64th waits for the next reading. At the limit, cache may be giving way unseen. */
+INLINE bool has_moved(struct watch *watch)
+{
+	struct mem_cgroup *group = (void *)watch->own_memory;
+	u64 usage = READ(group->memory.usage.counter), step = watch->usage / 64;
+
+	if (usage > watch->usage + step || usage + step < watch->usage ||
+	    READ(group->memory.watermark) > watch->watermark + step)
+		return true;
+	return 2 * usage > watch->limit && (u64)READ(group->memory_events[MEMCG_MAX].counter) != watch->limit_hits;
+}
+
 static long report_if_moved(void *table, u32 *owner, struct watch *watch, void **output)
 {
+	if (!FIELD_EXISTS(struct mem_cgroup, memory) || (watch->own_memory && !has_moved(watch)))
+		return 0;
 	struct mem_cgroup *group = memory_group(watch);
-
-	if (!group)
-		return 0;
-	/* A change of less than a 64th waits for the next reading. At the limit, cache may be giving way unseen. */
-	u64 usage = READ(group->memory.usage.counter), step = watch->usage / 64;
-	if (usage <= watch->usage + step && usage + step >= watch->usage &&
-	    READ(group->memory.watermark) <= watch->watermark + step &&
-	    (u64)READ(group->memory_events[MEMCG_MAX].counter) == watch->limit_hits)
-		return 0;
-	read_memory(watch, group);
-	bpf_seq_write(*output, owner, sizeof(*owner));
+	if (group) {
+		read_memory(watch, group);
+		bpf_seq_write(*output, owner, sizeof(*owner));
+	}
 	return 0;
 }
 

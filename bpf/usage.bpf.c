@@ -63,7 +63,7 @@ INLINE void charge_difference(struct task_struct *task, struct charged *charged)
 	}
 }
 
-INLINE void charge(struct task_struct *task, bool may_be_asleep)
+INLINE void charge(struct task_struct *task)
 {
 	struct charged *charged = bpf_task_storage_get(&charges, task, NULL, 0);
 
@@ -77,13 +77,25 @@ INLINE void charge(struct task_struct *task, bool may_be_asleep)
 			increment(&lost_rows);
 			return;
 		}
-	} else if (may_be_asleep && charged->usage.column[CPU] == task->se.sum_exec_runtime) {
-		/* Most threads have slept since the last walk. */
-		return;
 	}
 	charged->owner = usage_owner_of(task);
 	charged->is_beside_task = ROLE_OF(charged->owner) == TASK && is_beside_task(task);
 	charge_difference(task, charged);
+}
+
+/* Most threads have slept since the last walk. An array says so with fewer cache misses than their storage. */
+#define RUNTIME_SLOTS 32768
+MAP(runtimes, MAP_ARRAY, u32, u64, RUNTIME_SLOTS, 0);
+
+INLINE bool has_run(struct task_struct *task)
+{
+	u32 slot = (u32)task->pid % RUNTIME_SLOTS;
+	u64 *seen = bpf_map_lookup_elem(&runtimes, &slot), now = task->se.sum_exec_runtime + task->start_time;
+
+	if (!seen || *seen == now)
+		return !seen;
+	*seen = now;
+	return true;
 }
 
 /* A zombie counts for the parent that has not waited for it. That alone earns no host command a name. */
@@ -108,7 +120,8 @@ int take_census(struct bpf_iter__task *context)
 	/* A thread that has never run may be getting its owner just now, and only one of us could make its storage. */
 	if (!task || !task->se.sum_exec_runtime)
 		return 0;
-	charge(task, true);
+	if (has_run(task))
+		charge(task);
 	if (stands_for_process(task)) {
 		struct headcount *count = count_process(task, usage_owner_of(task));
 
@@ -154,7 +167,7 @@ int list_address_spaces(struct bpf_iter__task *context)
 SEC("tp_btf/sched_process_exit")
 int charge_at_exit(u64 *context)
 {
-	charge((void *)context[0], false);
+	charge((void *)context[0]);
 	return 0;
 }
 

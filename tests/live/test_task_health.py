@@ -1,14 +1,15 @@
 """Memory, throttling, processes, disks and the host, against the kernel's files and what the tasks did."""
 
 import os
+import uuid
 from pathlib import Path
 
 import pytest
 
-from tests.lab import cgroups, jobs, shell_task
+from tests.lab import jobs, shell_task
 from tests.lab.agent import Allocscope
 from tests.lab.nomad import Cluster
-from tests.lab.shell_task import MB, ShellTask
+from tests.lab.shell_task import MB
 from tests.lab.support import wait_for
 
 DRIVERS = ("raw_exec", "exec")
@@ -19,16 +20,7 @@ class Site:
         self.lab = lab
         self.agent = Allocscope(lab)
         self.cluster = Cluster(lab)
-        submitted = {
-            driver: jobs.service(driver, shell_task.SCRIPT, driver, memory=shell_task.LIMIT_MB)
-            for driver in DRIVERS
-        }
-        for job in submitted.values():
-            self.cluster.submit(job)
-        self.tasks = {
-            driver: ShellTask(self.cluster, self.agent, job, self.cluster.alloc_dir)
-            for driver, job in submitted.items()
-        }
+        self.tasks = shell_task.start(self.cluster, self.agent, dict.fromkeys(DRIVERS))
 
 
 @pytest.fixture(scope="module")
@@ -41,20 +33,9 @@ def task(site, request):
     return site.tasks[request.param]
 
 
-def test_memory(task):
-    shell_task.assert_memory_is_the_cgroups(task)
-
-
-def test_processes_threads_zombies_and_open_files(task):
-    shell_task.assert_processes_are_counted(task)
-
-
-def test_major_faults(task):
-    shell_task.assert_major_faults_are_those_of_proc(task)
-
-
-def test_a_spike_between_readings(task):
-    shell_task.assert_a_spike_between_readings_is_kept(task)
+@pytest.mark.parametrize("check", shell_task.CHECKS)
+def test_against_the_kernel(task, check):
+    check(task)
 
 
 def test_a_peak_below_the_cgroups_record(site):
@@ -65,16 +46,6 @@ def test_a_peak_below_the_cgroups_record(site):
     task.run("$b dd if=/dev/zero bs=90M count=1 | ($b head -c 1; $b sleep 3)")
     after = task.value(task.agent.scrape(), "task_memory_peak_bytes")
     assert after - before == pytest.approx((90 - 64) * MB, abs=3 * MB)
-
-
-def test_throttling_and_pressure(task):
-    shell_task.assert_throttling_is_the_cgroups(task)
-    if cgroups.is_unified():
-        shell_task.assert_pressure_is_the_cgroups(task)
-    else:
-        scrape = task.agent.scrape()
-        assert not scrape.select("task_pressure_seconds_total")
-        assert "v2" in "".join(scrape.by("unmeasured_info", "reason", metric="task_pressure_seconds_total"))
 
 
 def test_a_nested_cgroup_counts_for_its_task_even_as_it_vanishes(site):
@@ -121,8 +92,16 @@ print(os.getpid(), flush=True)
     assert not scrape.select("open_files_limit", role="task")
 
 
-def test_growing_a_file_fills_the_disk_and_rewriting_it_does_not(site):
-    shell_task.assert_only_growth_fills_the_disk(site.tasks["raw_exec"])
+def test_a_task_in_a_shared_cgroup_has_no_figure_from_it(site):
+    """A shell poses as an executor that gives its task no cgroup."""
+    alloc_id = str(uuid.uuid4())
+    (site.lab.directory / "executor").write_text("sleep 86400 & wait")
+    site.lab.spawn(["sh", "executor", f"{site.cluster.alloc_dir}/{alloc_id}/main/executor.out"])
+    scrape = site.agent.expect(1, "processes", role="task", alloc_id=alloc_id)
+    assert scrape.select("memory_anon_bytes", role="task", alloc_id=alloc_id)
+    assert not [
+        name for name in scrape.samples if "task_memory" in name and scrape.select(name, alloc_id=alloc_id)
+    ]
 
 
 def test_the_host_and_its_disk_lie_between_two_readings_of_the_kernel(site):
@@ -164,4 +143,3 @@ def test_a_brief_task_has_a_peak_though_nobody_scraped(site):
 
 def test_an_ended_task_gives_no_zeros(site, task):
     shell_task.assert_an_ended_task_leaves_only_its_peak(task, site.cluster)
-    assert "Traceback" not in site.agent.log() and " is down" not in site.agent.log()

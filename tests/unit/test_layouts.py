@@ -49,4 +49,9 @@ def test_layout(layout):
 def test_columns():
     layout = layouts.Layout("any", "any", wide="Q", first="I", second="I", narrow="H")
     packed = layout.pack(1, 2, 3, 4) + layout.pack(5, 6, 7, 8)
-    assert list(layout.rows(packed, "narrow", "wide", "second")) == [(4, 1, 3), (8, 5, 7)]
+    assert [layout.column(packed, member) for member in ("narrow", "wide", "second")] == [
+        [4, 8],
+        [1, 5],
+        [3, 7],
+    ]
+    assert layout.split(packed) == (layout.pack(1, 2, 3, 4), layout.pack(5, 6, 7, 8))

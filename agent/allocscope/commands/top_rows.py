@@ -24,7 +24,7 @@ RATES = {
     "disk_read_bytes_per_second": (metrics.DISK_READ,),
     "disk_written_bytes_per_second": (metrics.DISK_WRITTEN,),
     "disk_bytes_per_second": (metrics.DISK_READ, metrics.DISK_WRITTEN),
-    "consul_requests_per_second": (metrics.CONSUL_REQUESTS,),
+    "consul_requests_per_second": (metrics.CONSUL_REQUESTS, metrics.CONSUL_TLS_EXCHANGES),
     "consul_bytes_per_second": (metrics.CONSUL_REQUEST_BYTES, metrics.CONSUL_RESPONSE_BYTES),
     "fsyncs_per_second": (metrics.FSYNCS,),
     "proc_scans_per_second": (metrics.PROC_SCANS,),

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from allocscope.kernel.small_files import read_small_file
+
 # The v2 tree, under the name that /proc/PID/cgroup gives it.
 UNIFIED = ""
 _V1_FIGURE = re.compile(rb"\ntotal_(rss|shmem|(?:in)?active_(?:anon|file)|unevictable) (\d+)")
@@ -38,20 +40,6 @@ def parse_memory_stat(text: bytes) -> MemoryUse | None:
 def read_memory_use(directory: str) -> MemoryUse | None:
     """None if the cgroup has gone."""
     return parse_memory_stat(read_small_file(f"{directory}/memory.stat"))
-
-
-def read_small_file(path: str) -> bytes:
-    """One of the kernel's own files, in three system calls. Empty if it cannot be read."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
-        return b""
-    try:
-        return os.read(descriptor, 8192)
-    except OSError:
-        return b""
-    finally:
-        os.close(descriptor)
 
 
 class Hierarchies:

@@ -8,7 +8,7 @@ from allocscope.attribution.ids import LOGGERS
 from allocscope.attribution.registry import Identity, Registry
 from allocscope.kernel.bpf import Map
 from allocscope.kernel.layouts import U32, integers
-from allocscope.kernel.layouts.usage import HEADCOUNT
+from allocscope.kernel.layouts.usage import HEADCOUNT, Headcount
 from allocscope.model.metrics import ORPHAN_PROCESS_INFO, ORPHANS, PROCESS_INFO
 from allocscope.model.owner import Owner
 from allocscope.signals.holdings import Holdings
@@ -25,37 +25,52 @@ class Census:
         self._registry = registry
         self._ledger = registry.ledger
         self._holdings = holdings
-        self._headcounts: tuple[list[int], bytes] = [], b""
-        self._processes: dict[int, int] = {}
-        self.oldest_pids: dict[int, int] = {}
+        self._packed: dict[int, bytes] = {}
+        self._processes: dict[int, int] = registry.ledger.new_table()
+        self.oldest_pids: dict[int, int] = registry.ledger.new_table()
         # The processes of each id that were orphans at the last reading.
         self.orphans: dict[int, int] = {}
-        self._listed: object = None
+        # `Registry.namings` when the PIDs were listed, or None if one has changed since.
+        self._listed: int | None = None
         self._of_tasks: list[tuple[int, Identity, Owner, str]] = []
 
     def take(self) -> None:
+        """Spends time only on the owners whose count has changed."""
         self._walk()
         keys, values = self._table.dump(empty=True)
-        owner_ids = integers(keys, U32).tolist()
-        self.oldest_pids = dict(zip(owner_ids, HEADCOUNT.column(values, "oldest_pid"), strict=True))
-        self._processes = dict(zip(owner_ids, HEADCOUNT.column(values, "processes"), strict=True))
-        self._headcounts = owner_ids, values
+        before, self._packed = (
+            self._packed,
+            dict(zip(integers(keys, U32), HEADCOUNT.split(values), strict=True)),
+        )
+        for owner_id in before.keys() - self._packed.keys():
+            self._note(owner_id, None)
+        for owner_id, packed in self._packed.items():
+            if packed != before.get(owner_id):
+                count = Headcount._make(HEADCOUNT.unpack(packed))
+                # A parent that is ending may be left with nothing but zombies.
+                self._note(owner_id, count if count.processes else None)
         for owner_id in self.oldest_pids.keys() - self._registry.identities.keys():
             self._registry.resolve(owner_id)
-        # A parent that is ending may be left with nothing but zombies.
-        if 0 in self.oldest_pids.values():
-            self.oldest_pids = {owner_id: pid for owner_id, pid in self.oldest_pids.items() if pid}
+
+    def _note(self, owner_id: int, count: Headcount | None) -> None:
+        # Host processes come and go all the time, and are not listed.
+        if owner_id & ids.ROLE_MASK and self.oldest_pids.get(owner_id) != (count and count.oldest_pid):
+            self._listed = None
+        if count:
+            self.oldest_pids[owner_id], self._processes[owner_id] = count.oldest_pid, count.processes
+        elif owner_id in self.oldest_pids:
+            del self.oldest_pids[owner_id], self._processes[owner_id]
+        if self._holdings:
+            self._holdings.changes[owner_id] = count
 
     def publish_holdings(self) -> None:
         if self._holdings:
-            self._holdings.publish(*self._headcounts)
+            self._holdings.publish()
 
     def publish(self, ended_for: Callable[[str, str], float | None]) -> None:
         """`ended_for` says how many seconds ago an allocation's task ended."""
-        # Host processes come and go all the time, and are not listed.
-        state = [each for each in self.oldest_pids.items() if each[0] & ids.ROLE_MASK], self._registry.namings
-        if state != self._listed:
-            self._listed = state
+        if self._listed != self._registry.namings:
+            self._listed = self._registry.namings
             self._list_processes()
         now = self._ledger.clock()
         orphans: Counter[Owner] = Counter()

@@ -1,5 +1,6 @@
 """Memory, throttling and pressure, from the cgroups that each task has to itself."""
 
+import math
 import mmap
 import os
 from collections import defaultdict
@@ -8,10 +9,10 @@ from collections.abc import Mapping
 from allocscope.attribution import ids
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.levels import Levels, Values
-from allocscope.kernel import cgroupfs
-from allocscope.kernel.cgroupfs import UNIFIED, Hierarchies, MemoryUse
+from allocscope.kernel.cgroupfs import UNIFIED, Hierarchies, MemoryUse, read_memory_use
 from allocscope.kernel.layouts import U32, integers
 from allocscope.kernel.layouts.cgroups import MEMBER, WATCH, Member, Watch
+from allocscope.kernel.small_files import read_small_file
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
 from allocscope.model.owner import Owner
@@ -96,7 +97,7 @@ class Cgroups(Signal):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._hierarchies = Hierarchies()
-        self._has_pressure = self._hierarchies.is_v2 and bool(cgroupfs.read_small_file("/proc/pressure/cpu"))
+        self._has_pressure = self._hierarchies.is_v2 and bool(read_small_file("/proc/pressure/cpu"))
         probe = self.loader.load(self.name)
         self._watches = probe.map("watches")
         self._list_members = probe.iterator("list_members")
@@ -106,8 +107,11 @@ class Cgroups(Signal):
         self._tasks: dict[Owner, _Task] = self.ledger.new_table()
         self._watched: dict[int, _Task] = self.ledger.new_table()
         self._members: set[tuple[int, ...]] = set()
-        self._namings = -1
-        self._started = self._named = self._searched = self._aged = self.ledger.clock()
+        self._started = self._aged = self.ledger.clock()
+        self._named = self._searched = -math.inf
+
+    def attach(self) -> None:
+        self._namings = self.registry.namings
 
     def tick(self) -> None:
         now = self.ledger.clock()
@@ -221,7 +225,7 @@ class Cgroups(Signal):
             task.memory.watermark = watch.watermark * mmap.PAGESIZE if self._is_older(task) else 0
             task.memory.reclaimable = 0
             task.watch = task.watch._replace(memory_id=watch.memory_id)
-        use = cgroupfs.read_memory_use(task.directory) if watch.populated and task.directory else None
+        use = read_memory_use(task.directory) if watch.populated and task.directory else None
         task.memory.observe(use, watch.usage * mmap.PAGESIZE, watch.watermark * mmap.PAGESIZE)
 
     def _update(self, task: _Task, watch: Watch, now: float) -> None:

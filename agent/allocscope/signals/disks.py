@@ -10,10 +10,10 @@ from typing import NamedTuple
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.rows import Sink
 from allocscope.kernel.bpf import BpfObject
-from allocscope.kernel.cgroupfs import read_small_file
 from allocscope.kernel.layouts import U32
 from allocscope.kernel.layouts.disks import SETTINGS, device_key
 from allocscope.kernel.libbpf import BpfError
+from allocscope.kernel.small_files import read_small_file
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
 from allocscope.nomad.directories import find_directories
@@ -46,7 +46,7 @@ class Disks(CountingProbe):
         self._disks: dict[tuple[str, ...], _Disk] = {}
         self._has_tracepoint = True
         self._agents: list[int] = []
-        self._searched = self.ledger.clock()
+        self._searched = self._agents_changed = self.ledger.clock()
 
     def configure(self, probe: BpfObject) -> None:
         probe.set_constants("settings", SETTINGS.pack(mmap.PAGESIZE.bit_length() - 1))
@@ -65,9 +65,16 @@ class Disks(CountingProbe):
     def read(self) -> None:
         super().read()
         agents, now = self.owners.agent_pids(), self.ledger.clock()
-        found_both = len({directory for directory, _ in self._disks}) == 2
-        if agents != self._agents or not found_both or now - self._searched >= _SEARCH_SECONDS:
-            self._agents, self._searched = agents, now
+        if agents != self._agents:
+            self._agents, self._agents_changed = agents, now
+        # A client opens its state a little after it has started.
+        found = (
+            len({directory for directory, _ in self._disks}) == 2 and self._searched > self._agents_changed
+        )
+        if (
+            not found and now - self._agents_changed < _SEARCH_SECONDS
+        ) or now - self._searched >= _SEARCH_SECONDS:
+            self._searched = now
             self._search()
         self._read_room()
         stats = {

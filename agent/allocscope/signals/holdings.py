@@ -1,10 +1,8 @@
 """What each owner's live processes hold: memory, threads and open files."""
 
-from collections.abc import Mapping
-
 from allocscope.attribution.levels import Levels, Values
 from allocscope.attribution.registry import Registry
-from allocscope.kernel.layouts.usage import HEADCOUNT, Headcount
+from allocscope.kernel.layouts.usage import Headcount
 from allocscope.model import metrics
 from allocscope.model.owner import Role
 from allocscope.signals.shared_pages import SharedPages
@@ -30,30 +28,26 @@ class Holdings:
         self._registry = registry
         self._shared_pages = shared_pages
         self._levels = Levels(registry.ledger, _METRICS)
-        # Each id's last headcount and account, so that an idle owner costs two comparisons.
-        self._seen: Mapping[int, object] = {}
+        # The counts that have yet to be published, by owner id. None stands for an owner that has ended.
+        self.changes: dict[int, Headcount | None] = {}
         self._roles: set[str] = set()
 
-    def publish(self, owner_ids: list[int], headcounts: bytes) -> None:
-        identities, before, shared_pages = self._registry.identities, self._seen, self._shared_pages
-        accounts = [identities[each].account or self._registry.resolve(each).account for each in owner_ids]
-        seen = dict(
-            zip(owner_ids, zip(accounts, HEADCOUNT.iter_unpack(headcounts), strict=True), strict=True)
-        )
-        for owner_id in before.keys() - seen.keys():
-            self._levels.remove(owner_id)
-            shared_pages.forget(owner_id)
-        shared_pages.begin_reading()
-        for owner_id, state in seen.items():
-            if state != before.get(owner_id) or owner_id in shared_pages.sharing:
-                account, count = state[0], Headcount._make(state[1])
-                if account and count.processes:
-                    self._levels.set(owner_id, account, self._values(owner_id, count))
-                    if account.owner.role not in self._roles:
-                        self._serve_zeros(account.owner.role)
-                else:
-                    self._levels.remove(owner_id)
-        self._seen = seen
+    def publish(self) -> None:
+        self._shared_pages.begin_reading()
+        again: dict[int, Headcount | None] = {}
+        for owner_id, count in self.changes.items():
+            if not count:
+                self._levels.remove(owner_id)
+                self._shared_pages.forget(owner_id)
+                continue
+            identity = self._registry.resolve(owner_id)
+            if account := identity.account:
+                self._levels.set(owner_id, account, self._values(owner_id, count))
+                if account.owner.role not in self._roles:
+                    self._serve_zeros(account.owner.role)
+            if not identity.owner or owner_id in self._shared_pages.sharing:
+                again[owner_id] = count
+        self.changes = again
 
     def _values(self, owner_id: int, count: Headcount) -> Values:
         anon, shared = self._shared_pages.count_once(owner_id, count)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from allocscope.attribution.ledger import Ledger
-from allocscope.kernel.cgroupfs import read_small_file
+from allocscope.kernel.small_files import read_small_file
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
 from allocscope.signals.signal import Context, Signal

@@ -10,8 +10,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from allocscope.kernel.cgroupfs import MemoryUse, read_small_file
+from allocscope.kernel.cgroupfs import MemoryUse
 from allocscope.kernel.layouts.usage import ADDRESS_SPACE_SIZE, Headcount
+from allocscope.kernel.small_files import read_small_file
 
 # Less than this is within the error of the kernel's own counts.
 _NEGLIGIBLE_BYTES = 2 << 20
@@ -62,7 +63,9 @@ class SharedPages:
         further_shared = count.shared - count.largest_shared
         if further_anon + further_shared < _NEGLIGIBLE_BYTES:
             self.sharing.discard(owner_id)
-            return count.anon, count.shared
+            # The kernel counts a process's pages in batches, and may have counted none of a tiny one's.
+            use = self._cgroup_use(owner_id) if count.anon < _NEGLIGIBLE_BYTES else None
+            return use.anon if use and use.anon < _NEGLIGIBLE_BYTES else count.anon, count.shared
         self.sharing.add(owner_id)
         if use := self._cgroup_use(owner_id):
             return (

@@ -4,7 +4,7 @@ A test compares every `Layout` in this package with the BTF of the compiled prob
 """
 
 import struct
-from collections.abc import Iterable
+from itertools import chain
 
 U32 = struct.Struct("I")
 U64 = struct.Struct("Q")
@@ -30,9 +30,9 @@ class Layout(struct.Struct):
         words = integers(packed, struct.Struct(self.members[member]))
         return words[self.offset(member) // words.itemsize :: self.size // words.itemsize].tolist()
 
-    def rows(self, packed: bytes, *members: str) -> Iterable[tuple[int, ...]]:
-        """Several integer members of every structure in `packed`."""
-        return zip(*(self.column(packed, member) for member in members), strict=True)
+    def split(self, packed: bytes) -> tuple[bytes, ...]:
+        """Every structure in `packed`, as it is."""
+        return tuple(chain.from_iterable(struct.iter_unpack(f"{self.size}s", packed)))
 
 
 def row_of_counts(size: int) -> struct.Struct:

@@ -21,6 +21,7 @@ class Watch(NamedTuple):
     memory_id: int = 0
     cpu_id: int = 0
     unified_id: int = 0
+    own_memory: int = 0
     populated: int = 0
     usage: int = 0
     watermark: int = 0
