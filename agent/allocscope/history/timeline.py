@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -94,19 +95,17 @@ class _Observation(NamedTuple):
 
 def timeline(archive: Archive, start: float, end: float, judge: Judge) -> Timeline:
     result = Timeline(start, end)
-    recorded = list(_scan(map(Reading.sample, archive.readings(start, end)), result))
-    if not recorded:
+    judged = partial(_judged, archive, judge)
+    is_long = end - start > JUDGED_ANEW_SECONDS
+    samples = map(Reading.sample, archive.readings(start, end))
+    if not (recorded := list(_scan(samples, result, judged if is_long else None))):
         raise archive.nothing_between(start, end)
-    if end - start <= JUDGED_ANEW_SECONDS:
-        recorded = []
-    # The agent's last verdict can be a minute old.
-    judged_from = max(start, recorded[-1].end if recorded else start)
-    _join([*recorded, *_judged(archive, judged_from, end, judge)], result)
+    _join(recorded if is_long else judged(start, end), result)
     for episode in result.episodes:
         # The agent goes on serving a single event for some minutes, so that Prometheus sees it.
-        is_event = episode.kind in KINDS and episode.cause in KINDS[episode.kind].events
-        if is_event and recorded and episode.end < recorded[-1].end:
-            episode.end = max(episode.start + WINDOW_SECONDS, episode.end - EVENT_SECONDS + _STEP_SECONDS)
+        if is_long and episode.kind in KINDS and episode.cause in KINDS[episode.kind].events:
+            shortest = min(episode.end, episode.start + WINDOW_SECONDS + READING_SECONDS)
+            episode.end = max(shortest, episode.end - EVENT_SECONDS + _STEP_SECONDS)
     return result
 
 
@@ -144,7 +143,6 @@ def gaps_in(archive: Archive, start: float, end: float) -> list[Gap]:
 
 def worst_of_each_kind(archive: Archive, found: Timeline, judge: Judge) -> dict[str, tuple[Window, Finding]]:
     """The full finding for the worst episode of each kind, worst first."""
-
     verdicts: dict[float, tuple[Window, Verdict]] = {}
     worst: dict[str, Episode] = {}
     for episode in sorted(found.episodes, key=badness):
@@ -166,8 +164,15 @@ def worst_of_each_kind(archive: Archive, found: Timeline, judge: Judge) -> dict[
     return details
 
 
-def _scan(samples: Iterable[Sample], result: Timeline) -> Iterator[_Observation]:
-    """Notes gaps and events, and gives the recorded verdicts: each change, and one a minute."""
+def _scan(
+    samples: Iterable[Sample],
+    result: Timeline,
+    judged: Callable[[float, float], Iterable[_Observation]] | None = None,
+) -> Iterator[_Observation]:
+    """Notes gaps and events, and gives the recorded verdicts: each change, and one a minute.
+
+    The agent has no verdict on its last seconds before a gap or the end, so those are `judged` now.
+    """
     first = last = None
     verdict: object = None
     verdict_at = 0.0
@@ -175,6 +180,8 @@ def _scan(samples: Iterable[Sample], result: Timeline) -> Iterator[_Observation]
         first, last = first or earlier, later
         if gap := gap_between(earlier, later):
             result.gaps.append(gap)
+            if judged and gap.cause != "clock-stepped" and earlier.time - started_at(earlier) > _STEP_SECONDS:
+                yield from judged(earlier.time, earlier.time)
         if any(earlier.series.get(name) != later.series.get(name) for name in _EVENT_SIGNS):
             result.events += events_in(Window(earlier).extend(later))
         now = [_series(later, metrics.FINDING), _series(later, metrics.FINDING_UNKNOWN)]
@@ -190,9 +197,12 @@ def _scan(samples: Iterable[Sample], result: Timeline) -> Iterator[_Observation]
             # A new agent knows nothing at first, and its first verdicts then cover that time.
             is_new = earlier.time - started_at(later) < _STEP_SECONDS or bool(gap)
             unknown = [] if is_new else [labels_of(text)["kind"] for text in now[1]]
-            yield _Observation(min(begin, earlier.time), earlier.time, _holding(now[0]), unknown)
+            until = later.time if gap else earlier.time
+            yield _Observation(min(begin, until), until, _holding(now[0]), unknown)
     if first and last:
         result.last = Window(last)
+        if judged:
+            yield from judged(last.time, last.time)
         if first.time - result.start > GAP_SECONDS:
             result.gaps.insert(0, Gap(result.start, first.time, "not-recorded"))
         if result.end - last.time > GAP_SECONDS:
@@ -220,8 +230,7 @@ def _holding(series: Iterable[str]) -> dict[str, _Holding]:
     return holding
 
 
-def _judged(archive: Archive, start: float, end: float, judge: Judge) -> Iterator[_Observation]:
-    end = min(end, start + JUDGED_ANEW_SECONDS)
+def _judged(archive: Archive, judge: Judge, start: float, end: float) -> Iterator[_Observation]:
     seen = None
     # Counted back from the end, so that the last window is whole.
     for steps in reversed(range(max(1, round((end - start) / _STEP_SECONDS)))):

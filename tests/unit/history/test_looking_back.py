@@ -92,6 +92,21 @@ def test_a_change_of_culprit_an_event_and_a_probe_that_was_down_each_show(tmp_pa
     assert "statedb-syncs" not in document["healthy"]
 
 
+def test_the_last_seconds_before_a_crash_are_judged_although_the_agent_never_did(tmp_path, command):
+    host = Host()
+    task = host.allocate("web").task
+    with Recording(host, tmp_path, judging=True) as recording:
+        recording.run(179).run(3, lambda: host.ask_consul(task, "/v1/agent/services", 400, 100_000))
+    with Recording(Host(), tmp_path, start=minute(40), judging=True) as recording:
+        recording.run(30)
+    document = command(
+        "diagnose", "--history.dir", tmp_path, "--since", MIDNIGHT, "--at", minute(44), "--json"
+    )[1]
+    (episode,) = (each for each in document["timeline"] if each["severity"] != "info")
+    assert (episode["kind"], episode["lasting"]) == ("consul-polling", True)
+    assert episode["end"] == document["gaps"][0]["start"]
+
+
 def test_through_the_agent_history_is_behind_its_password_and_ends_now(tmp_path, command):
     hashed = bcrypt.hashpw(b"word", bcrypt.gensalt(4)).decode()
     (tmp_path / "web.yml").write_text(f"basic_auth_users: {{ops: '{hashed}'}}")
