@@ -75,7 +75,13 @@ def _apply(kind: Kind, inquiry: Inquiry) -> Finding | None:
     if not finding or kind.each_job:
         return finding
     # Beside a far larger one, a bystander's part in the load is no blame.
-    finding.culprits = [each for each in finding.culprits if each.share >= finding.culprits[0].share / 100]
+    finding.culprits = [
+        party._replace(
+            members=[each for each in party.members if each.own_share >= party.members[0].own_share / 100]
+        )
+        for party in finding.culprits
+        if party.share >= finding.culprits[0].share / 100
+    ]
     if not inquiry.silenced:
         return finding
     # A load on the whole node is still a finding if it would be one without the silenced jobs.

@@ -19,7 +19,7 @@ _APART = (
 )
 _ADVICE = {
     "syncs": Advice(
-        "The culprit syncs as fast as the disk allows, and all other writers queue behind it.",
+        "The culprit syncs about as fast as the disk allows, and other writers have to queue behind that.",
         f"Make it sync less often, by gathering its writes. {_APART}",
     ),
     "writes": Advice(
@@ -72,6 +72,8 @@ def rule(inquiry: Inquiry) -> Finding | None:
     stalled = {owner: share for owner, share in (waiting | stalled).items() if owner not in heavy}
     victims = inquiry.rank(stalled, lambda of: f"waits for the disk {percent(of(stalled))} of the time")
     cause = max(by_cause, key=lambda cause: sum(by_cause[cause].get(owner, 0) for owner in heavy))
+    if busy < inquiry.limit(BUSY):
+        cause = "syncs"
     queue = by_device(window, metrics.DISK_QUEUED).get(device, 0)
     evidence = [
         f"{device} is busy {percent(min(busy, 1))} of the time, with {number(queue)} requests in flight"
@@ -85,7 +87,8 @@ def rule(inquiry: Inquiry) -> Finding | None:
         f" {number(sum(syncs.values()))} syncs a second.",
         [_ADVICE[cause]],
         culprits,
-        evidence * bool(device),
+        evidence * bool(device)
+        + [f"One process is in syncs {percent(min(syncing, 1))} of the time"] * bool(syncing),
         victims=victims,
     )
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from allocscope.findings.finding import Advice, Finding, who
 from allocscope.findings.growth import growth, time_left
 from allocscope.findings.kind import Inquiry, Kind, Limit, unmeasured_tasks
-from allocscope.findings.readings import percent
+from allocscope.findings.readings import AGENT, percent
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
 from allocscope.model.owner import Owner
@@ -18,7 +18,7 @@ PACE = Limit("pace", 30, "more of them each minute")
 HOURS = Limit("hours", 6, "hours left at that pace; with more it is `info`")
 FILES_SHARE = Limit("files-share", 0.9, "of a process's limit on open files, growing or not")
 
-_RESTART = "'nomad alloc restart' frees them for now."
+_RESTART = "A restart frees them for now."
 _ADVICE = {
     "zombies": Advice(
         "A process starts children and never waits for them. Each ended child keeps its PID.",
@@ -72,6 +72,10 @@ def rule(inquiry: Inquiry) -> Finding | None:
     noun = {"zombies": "zombie processes", "files": "open files"}.get(first.cause, first.cause)
     pace = 60 * sum(first.pace.get(owner, 0) for owner in first.counts)
     limits = inquiry.window.now(metrics.OPEN_FILES_LIMIT).by_owner() if first.cause == "files" else {}
+    calls = {}
+    if AGENT in first.counts and first.cause == "files":
+        # Each open connection to its API costs the agent a file or two.
+        calls = inquiry.window.rate(metrics.API_CONNECTIONS_OPENED).at_least(pace / 600).by_owner()
     leaders = inquiry.rank(first.counts, lambda of: "")
     return Finding(
         "warning" if first.harmful else "info",
@@ -93,6 +97,9 @@ def rule(inquiry: Inquiry) -> Finding | None:
             f" {number(limits[owner])}"
             for owner in sorted(first.counts.keys() & limits.keys())[:1]
         ],
+        inquiry.rank(
+            calls, lambda of: f"opens {number(60 * of(calls))} connections a minute to the agent's API"
+        ),
         seconds_left=first.seconds_left,
     )
 

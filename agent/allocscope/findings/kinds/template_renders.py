@@ -1,14 +1,19 @@
 """template-renders."""
 
-from allocscope.findings.finding import Advice, Finding, who
-from allocscope.findings.kind import Inquiry, Kind, Limit
-from allocscope.findings.readings import as_tasks, new_allocations, of_a_core
-from allocscope.findings.versions import client_has, client_lacks, spelled
-from allocscope.model import metrics
-from allocscope.model.units import count, number
-from allocscope.model.window import Window
+from itertools import pairwise
 
-RENDERS = Limit("renders", 1, "templates a second that the agent renders for one job")
+from allocscope.findings.finding import Advice, Finding, who
+from allocscope.findings.kind import REPEATS, Inquiry, Kind, Limit
+from allocscope.findings.readings import as_tasks, new_allocations, of_a_core
+from allocscope.findings.versions import client_lacks, spelled
+from allocscope.model import metrics
+from allocscope.model.owner import Owner
+from allocscope.model.units import count, number
+from allocscope.model.window import Window, values
+
+RENDERS = Limit(
+    "renders", 1, "templates a second that the agent renders for one job; a slower loop is `info`"
+)
 
 # Fewer are one change that reached a task with many templates. A new allocation renders them all, too.
 _LEAST_RENDERS = 20
@@ -27,22 +32,43 @@ def _answers(window: Window) -> float | None:
     return encrypted + sum(n for route, n in routes.items() if route.startswith(_TEMPLATE_ROUTES))
 
 
+def _steady(window: Window) -> dict[Owner, float]:
+    """The renders of the tasks that have gone on rendering up to the end of the window."""
+    renders = window.increase(metrics.TEMPLATE_RENDERS).at_least(max(REPEATS, window.seconds / 10)).by_owner()
+    thirds = [window.samples[(len(window.samples) - 1) * part // 3] for part in range(4)]
+    totals = [values(sample, metrics.TEMPLATE_RENDERS).by_owner() for sample in thirds]
+    return as_tasks(
+        {
+            owner: n
+            for owner, n in renders.items()
+            if all(later.get(owner, 0) > earlier.get(owner, 0) for earlier, later in pairwise(totals))
+        }
+    )
+
+
 def rule(inquiry: Inquiry) -> Finding | None:
     window = inquiry.window
-    limit = max(_LEAST_RENDERS, inquiry.limit(RENDERS) * window.seconds)
-    if window.increase(metrics.TEMPLATE_RENDERS, node=True).total() < limit:
+    if window.increase(metrics.TEMPLATE_RENDERS, node=True).total() < REPEATS:
         return None
-    new = new_allocations(window)
+    new, limit = new_allocations(window), inquiry.limit(RENDERS) * window.seconds
     renders = as_tasks(window.increase(metrics.TEMPLATE_RENDERS).by_owner())
-    renders = {task: n for task, n in renders.items() if task.alloc_id not in new or n > _FIRST_RENDERS}
     # One change reaches every allocation of a job, so each must have rendered several times.
-    renders = inquiry.reaching(inquiry.heeded({task: n for task, n in renders.items() if n >= 5}), limit)
-    if not renders:
+    renders = {
+        task: n for task, n in renders.items() if n > (_FIRST_RENDERS if task.alloc_id in new else REPEATS)
+    }
+    renders = inquiry.reaching(renders, max(limit, _LEAST_RENDERS))
+    answers = _answers(window)
+    changing = answers is not None and answers >= max(
+        window.seconds / 10, sum(renders.values()) / _FIRST_RENDERS
+    )
+    looping = not changing and client_lacks(window, _LOOP_FIXED)
+    # The loop never ends, so it is worth knowing of at any pace.
+    if not (renders := inquiry.heeded(renders | (_steady(window) if looping else {}))):
         return None
-    total, answers = sum(renders.values()), _answers(window)
-    if answers is not None and answers >= total / _FIRST_RENDERS and answers >= window.seconds / 10:
+    total = sum(renders.values())
+    if changing:
         cause, advice = "changes", Advice("What the templates read from Consul keeps changing.", _STEADIER)
-    elif client_has(window, (1, 5, 0)) and client_lacks(window, _LOOP_FIXED):
+    elif looping:
         cause = "loop"
         advice = Advice(
             f"No change in Consul accounts for this. {spelled(window.nomad_versions[0])} has a bug by which"
@@ -61,7 +87,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
     culprits = inquiry.rank(renders, lambda of: count(of(renders), "render"))
     agent = window.rate(metrics.CPU_SECONDS, node=True).where(role="agent").total()
     return Finding(
-        "warning",
+        "warning" if total >= limit else "info",
         cause,
         total / limit,
         f"{who(culprits)} makes Nomad render its templates again and again.",
