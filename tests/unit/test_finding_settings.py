@@ -115,7 +115,7 @@ def test_a_silenced_job_does_not_hide_another_with_the_same_trouble():
 @pytest.mark.parametrize(
     ("limits", "silences", "message"),
     [
-        (["scans.all=5"], [], "names the kind 'scans'; give one of agent-memory"),
+        (["scans.all=5"], [], "names the kind 'scans'; give one of agent-"),
         (["proc-scans=5"], [], "with one of executors, all"),
         *(
             (["proc-scans.all" + end], [], "a plain number above 0")

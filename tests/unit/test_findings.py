@@ -510,6 +510,12 @@ def test_of_a_task_that_was_started_anew_the_orphans_pid_is_named(host):
     assert only(still(host), "orphans").culprits[0].members[0].pid == 77
 
 
+def test_tasks_without_an_agent(host):
+    host.allocate("web")
+    del host.pids[AGENT]
+    assert names(only(still(host), "agent-down").victims) == ["web"]
+
+
 def test_no_kind_follows_from_itself():
     assert set(TopologicalSorter({name: kind.follows for name, kind in KINDS.items()}).static_order()) == set(
         KINDS

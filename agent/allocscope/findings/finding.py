@@ -15,6 +15,7 @@ _ROLE_NAMES = {
     "runtime": "the container runtime",
     "host": "a process outside Nomad",
 }
+_PROCESS_NAMES = {"remote": "another host", "kernel": "the kernel", "other": "a mix of brief host processes"}
 
 
 class Culprit(NamedTuple):
@@ -56,8 +57,8 @@ class Party(NamedTuple):
             return f"job {self.name}"
         if first.alloc_id:
             return f"allocation {self.name}"
-        if first.process == "remote":
-            return "another host"
+        if first.process in _PROCESS_NAMES:
+            return _PROCESS_NAMES[first.process]
         return f"the host's {first.process}" if first.process else _ROLE_NAMES.get(first.role, first.role)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from allocscope.findings.events import AGENT_RESTART, AGENT_STOP, Event, events_in
+from allocscope.findings.events import AGENT_RESTART, Event, events_in
 from allocscope.findings.finding import SEVERITIES, Finding, who
 from allocscope.findings.kind import WINDOW_SECONDS, Inquiry, Kind, listed
 from allocscope.findings.kinds import KINDS, host_saturated
@@ -35,7 +35,7 @@ class Verdict(NamedTuple):
     @property
     def headline(self) -> str:
         """What is wrong and who does it. A restart of Nomad comes first, since it explains so much."""
-        restarts = [event.text for event in self.events if event.kind in (AGENT_RESTART, AGENT_STOP)]
+        restarts = [event.text for event in self.events if event.kind == AGENT_RESTART]
         if self.harmful:
             answer = next(iter(self.findings.values())).headline
         elif saturated := self.findings.get(host_saturated.KIND.name):

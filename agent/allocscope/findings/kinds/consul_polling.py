@@ -3,6 +3,7 @@
 from allocscope.findings.consul_users import health_polled, template_users
 from allocscope.findings.finding import Advice, Finding, Party, severity_of, who
 from allocscope.findings.kind import REPEATS, Inquiry, Kind, Limit
+from allocscope.findings.readings import new_allocations
 from allocscope.model import metrics
 from allocscope.model.owner import Owner
 from allocscope.model.units import count, number, size
@@ -23,6 +24,8 @@ LIST_ROUTES = ("/v1/agent/services", "/v1/agent/checks")
 # These keep the node's services registered, so they have a reason to list them.
 _REGISTRARS = ("agent", "consul")
 _HEALTH_READS_PER_SECOND = 4
+# Three times Nomad's default min_healthy_time.
+_STUCK_SECONDS = 30
 # A caller gets advice of its own from this share of the load.
 _NOTABLE_SHARE = 0.2
 
@@ -174,16 +177,24 @@ def _of_the_agent(inquiry: Inquiry, traffic: _Traffic) -> tuple[list[Advice], li
 
 
 def _is_a_deployment(window: Window, traffic: _Traffic, excess: float) -> bool:
-    """Whether it is only the polling for allocations that have since become healthy, or have just come."""
+    """Whether it is only what allocations take that have just come, or have since become healthy."""
     allocations: set[Owner] = {each for polled in health_polled(window).values() for each in polled}
-    if not allocations:
-        return False
-    at_both_ends = (
-        {each for polled in health_polled(Window(end)).values() for each in polled}
-        for end in (window.first, window.last)
+    earlier = max(
+        (each for each in window.samples if each.time <= window.end - _STUCK_SECONDS),
+        default=window.first,
+        key=lambda each: each.time,
     )
-    passing = 1 - len(set.intersection(*at_both_ends)) / len(allocations)
-    return excess * (1 - passing * _health_share(window, traffic, len(allocations))) < 1
+    undecided = (
+        {each for polled in health_polled(Window(sample)).values() for each in polled}
+        for sample in (earlier, window.last)
+    )
+    passing = 1 - len(set.intersection(*undecided)) / (len(allocations) or 1)
+    # A template's first fetch of each key is followed by the query that waits for a change.
+    first_reads = (
+        2 * window.now(metrics.TEMPLATE_CONSUL_CALLS).where(alloc_id=new_allocations(window)).total()
+    )
+    routine = passing * _health_share(window, traffic, len(allocations)) * bool(allocations)
+    return excess * (1 - routine - first_reads / (traffic.reads or 1)) < 1
 
 
 KIND = Kind(
