@@ -6,9 +6,10 @@ RUN_VENV := .venv-run
 BENCH ?=
 # The report's page is tested in a browser. Ubuntu packages Chromium only as a snap, so Playwright fetches one.
 BROWSER_PACKAGE := $(shell . /etc/os-release; test "$$ID" = ubuntu || echo chromium)
+QUICK_TESTS := ALLOCSCOPE_REQUIRE_LIVE=1 $(VENV)/bin/pytest -q -m 'not slow' --durations=10
 
 .DEFAULT_GOAL := help
-.PHONY: help run test test-all lint venv system-packages demo pictures bench wheel lock clean
+.PHONY: help run test test-without-probes test-all lint venv system-packages demo pictures bench wheel lock clean
 
 help: ## list the targets
 	@grep -h '^[a-z-]*:.*## ' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | expand -t 14
@@ -55,8 +56,12 @@ lint: venv ## ruff, mypy, the direction of imports, and clang with warnings as e
 	$(VENV)/bin/lint-imports --no-cache --no-logo
 
 test: lint ## lint, test against real Nomad, Consul and Prometheus, and boot Linux 6.1 (root)
-	$(MAKE) --no-print-directory vm-smoke
-	ALLOCSCOPE_REQUIRE_LIVE=1 $(VENV)/bin/pytest -q -m 'not slow' --durations=10
+	$(MAKE) --no-print-directory --jobs=2 --output-sync=target vm-smoke test-without-probes
+	$(QUICK_TESTS) tests/live
+
+# The guest takes one core, and these the other. The live tests judge CPU use, so they run alone.
+test-without-probes: venv
+	$(QUICK_TESTS) --ignore=tests/live
 
 test-all: lint ## the same tests and the slow ones, without the guest (root)
 	ALLOCSCOPE_REQUIRE_LIVE=1 $(VENV)/bin/pytest -q

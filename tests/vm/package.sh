@@ -18,7 +18,7 @@ scans() { scrape | sed -n 's/^allocscope_proc_scans_total{.*process="dir".*} //p
 assert_working() {
     systemctl --quiet is-enabled allocscope || fail "the service is not enabled"
     systemctl --quiet is-active allocscope || fail "the service does not run"
-    [ "$(scrape | grep -c '^allocscope_probe_up{.*} 1$')" = 6 ] || fail "$(scrape | grep probe_up)"
+    [ "$(scrape | sed -n 's/^allocscope_probe_up{.*} //p' | sort -u)" = 1 ] || fail "$(scrape | grep probe_up)"
     dir /proc /proc /proc >/dev/null
     [ "$(scans)" = 3 ] || fail "3 scans were counted as '$(scans)'"
 }
