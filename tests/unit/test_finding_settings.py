@@ -52,7 +52,7 @@ def test_every_kind_is_unknown_until_the_first_verdict():
     assert agent.watch.lines() == ["No harm was found."]
 
 
-def test_a_rule_that_raises_leaves_every_kind_unknown():
+def test_a_failure_to_judge_leaves_every_kind_unknown():
     agent = Agent()
     agent.run(20)
     with pytest.raises(ZeroDivisionError):

@@ -19,7 +19,7 @@ def health_polled(window: Window) -> dict[str, dict[Owner, float]]:
 
 
 def template_users(inquiry: Inquiry, *, by_renders: bool) -> list[Party]:
-    """Each Consul call in a template holds one connection, and each change of its answer brings a render."""
+    """Each Consul call in a template holds one connection, and changes of its answer bring renders."""
     window = inquiry.window
     calls = window.now(metrics.TEMPLATE_CONSUL_CALLS).by_owner()
     lingering = window.now(metrics.LINGERING_CONSUL_CALLS).by_owner()
@@ -30,9 +30,10 @@ def template_users(inquiry: Inquiry, *, by_renders: bool) -> list[Party]:
     renders = as_tasks(window.increase(metrics.TEMPLATE_RENDERS).by_owner())
     if by_renders:
         all_calls = sum(loads.values())
-        all_renders = sum(renders.get(task, 0) for task in loads) or 1
+        # A few renders say little: Nomad puts a render off for as long as its data keeps changing.
+        all_renders = sum(renders.get(task, 0) for task in loads) + 20
         loads = {
-            task: load / all_calls + 9 * renders.get(task, 0) / all_renders for task, load in loads.items()
+            task: load / all_calls + 2 * renders.get(task, 0) / all_renders for task, load in loads.items()
         }
 
     def describe(of: Summer[Owner]) -> str:

@@ -34,7 +34,7 @@ def host_cpu_share(window: Window, *modes: str) -> float:
 
 def free_memory_share(window: Window) -> float | None:
     memory = window.now(metrics.HOST_MEMORY).total()
-    return window.now(metrics.HOST_MEMORY_AVAILABLE).total() / memory if memory else None
+    return next((free / memory for _, free in window.served(metrics.HOST_MEMORY_AVAILABLE) if memory), None)
 
 
 def reserved_cores(window: Window) -> dict[Owner, float]:
@@ -68,7 +68,7 @@ def new_allocations(window: Window) -> set[str]:
 
 def by_device(window: Window, metric: Metric) -> dict[str, float]:
     """A disk's rate or present value. Two of Nomad's directories on one device count once."""
-    series = window.rate(metric) if metric.kind == "counter" else window.now(metric)
+    series = window.rate(metric) if metric.kind == "counter" else window.served(metric)
     return {labels["device"]: value for labels, value in series}
 
 

@@ -15,6 +15,7 @@ from allocscope.model.window import AllocationNames, Window, values
 
 __all__ = ["WINDOW_SECONDS", "Verdict", "judge"]
 
+RULE_FAILED = "its rule failed on these readings; please report this with 'allocscope snapshot'"
 # These have a series on every host, so their absence is never a measured zero.
 _ALWAYS_SERVED = (metrics.HOST_CORES, metrics.HOST_MEMORY)
 
@@ -57,8 +58,13 @@ def judge(window: Window, limits: Mapping[tuple[str, str], float] | None = None)
     for name, kind in KINDS.items():
         if tuning.is_off(kind):
             continue
-        # What a probe counted before it went down still happened, so its rule runs all the same.
-        if finding := _apply(kind, tuning.inquiry(window, kind)):
+        try:
+            # What a probe counted before it went down still happened, so its rule runs all the same.
+            finding = _apply(kind, tuning.inquiry(window, kind))
+        except (ArithmeticError, LookupError, ValueError):
+            unknown[name] = RULE_FAILED
+            continue
+        if finding:
             found[name] = replace(finding, each_job=kind.each_job)
         elif reason := _why_unknown(kind, window):
             unknown[name] = reason

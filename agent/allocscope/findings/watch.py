@@ -44,7 +44,7 @@ class Watch:
         self._memory = _MemoryFloors()
 
     def judge(self, recent: Callable[[float], Window | None], now: float) -> None:
-        """`recent` gives the last so many seconds. If a rule raises, every kind is unknown."""
+        """`recent` gives the last so many seconds. If judging raises, every kind is unknown."""
         self.due = now + max(FIRST_INTERVAL_SECONDS, min(now - self._started, INTERVAL_SECONDS))
         self._lasting = []
         self._events = {labels: until for labels, until in self._events.items() if until > now}

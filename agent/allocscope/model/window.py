@@ -187,6 +187,10 @@ class Window:
     def now(self, metric: Metric, *, node: bool = False) -> Values:
         return values(self.last, metric, node=node)
 
+    def served(self, metric: Metric) -> Values:
+        """Like `now`, but with the zeros, for a gauge whose zero must be told from its absence."""
+        return Values(self.last.series.get(_name(metric), {}))
+
     def probe_problem(self, probe: str) -> str | None:
         """Why a probe's figures are unknown, or None if it worked throughout."""
         if probe in self._failed_probes:

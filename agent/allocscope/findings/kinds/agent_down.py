@@ -16,7 +16,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
     if any(values(sample, metrics.CLIENT_INFO).total() for sample in window.samples[-2:]):
         return None
     # Another agent may be a server, or a client that could not be identified. Only the first is no help.
-    was_identified = window.last.series.get(metrics.PREFIX + metrics.CLIENT_RESTARTS.name)
+    was_identified = window.served(metrics.CLIENT_RESTARTS).by("node_id")
     if AGENT in window.pids and not was_identified:
         return None
     helped = {(owner.alloc_id, owner.task) for owner in window.pids if owner.role in ("executor", "logmon")}

@@ -106,9 +106,9 @@ def rule(inquiry: Inquiry) -> Finding | None:
 
 def _cap(inquiry: Inquiry) -> float:
     """Zero if Consul has none."""
-    configured = inquiry.window.last.series.get(metrics.PREFIX + metrics.CONSUL_CONNECTION_LIMIT.name)
+    configured = [cap for _, cap in inquiry.window.served(metrics.CONSUL_CONNECTION_LIMIT)]
     if configured and CAP.name not in inquiry.changed_limits:
-        return max(configured.values())
+        return max(configured)
     return inquiry.limit(CAP)
 
 

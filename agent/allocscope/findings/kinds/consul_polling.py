@@ -77,12 +77,14 @@ class _Traffic:
             self.received = self.received.where(route=LIST_ROUTES).without(role=_REGISTRARS)
             self.encrypted = Values({})
         self.reads = self.plain.total() + self.encrypted.total()
+        # Whether shares are of the bytes, and not of the reads.
+        self.by_bytes = False
 
     def share(self, **matches: str | tuple[str, ...]) -> float:
-        """Of the reads or of the bytes, whichever is more."""
-        reads = self.plain.where(**matches).total() + self.encrypted.where(**matches).total()
-        return max(
-            reads / (self.reads or 1), self.received.where(**matches).total() / (self.received.total() or 1)
+        if self.by_bytes:
+            return self.received.where(**matches).total() / (self.received.total() or 1)
+        return (self.plain.where(**matches).total() + self.encrypted.where(**matches).total()) / (
+            self.reads or 1
         )
 
 
@@ -104,6 +106,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
     if excess < 1:
         return None
     node, owned = lists if lists_only else everything, _Traffic(window, node=False, lists_only=lists_only)
+    node.by_bytes = cause.endswith("bytes")
 
     def traffic(requests: float, response_bytes: float) -> str:
         rate = f"{number(requests / window.seconds)} req/s, " if requests else ""
@@ -112,12 +115,12 @@ def rule(inquiry: Inquiry) -> Finding | None:
     reads, received = owned.plain.by_owner(), owned.received.by_owner()
     for owner, exchanges in owned.encrypted.by_owner().items():
         reads[owner] = reads.get(owner, 0) + exchanges
-    loads, whole = (reads, node.reads) if cause.endswith("reads") else (received, node.received.total())
+    loads, whole = (received, node.received.total()) if node.by_bytes else (reads, node.reads)
     culprits = inquiry.rank(loads, lambda of: traffic(of(reads), of(received)), whole)
 
     route_reads = node.plain.by("route") | {"opaque": node.encrypted.total()}
     route_bytes = node.received.by("route")
-    route_loads = route_reads if loads is reads else route_bytes
+    route_loads = route_bytes if node.by_bytes else route_reads
     evidence = [
         f"{'Under TLS, estimated' if route == 'opaque' else route}:"
         f" {traffic(route_reads.get(route, 0), route_bytes.get(route, 0))}"

@@ -21,7 +21,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         return None
     # Only a task that was measured throughout can be called idle. One that waits for a CPU is not idle
     # either.
-    measured = set(values(window.first, metrics.TASK_MEASURED).by_owner())
+    measured = set(values(window.first, metrics.PROCESS_INFO).by_owner())
     measured &= window.now(metrics.TASK_MEASURED).by_owner().keys()
     measured -= window.increase(metrics.TASK_STARTS).by_owner().keys()
     cores, waiting = (

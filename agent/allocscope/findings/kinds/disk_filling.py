@@ -123,18 +123,19 @@ def _losing_inodes(inquiry: Inquiry) -> Finding | None:
 def _full(inquiry: Inquiry) -> Finding | None:
     window = inquiry.window
     shares = [
-        (by_device(window, left).get(device, 0) / whole, device, what)
+        (free / whole, device, what)
         for what, total, left in (
             ("room", metrics.DISK_SIZE, metrics.DISK_AVAILABLE),
             ("inodes", metrics.DISK_INODES, metrics.DISK_AVAILABLE_INODES),
         )
-        for device, whole in by_device(window, total).items()
+        for device, free in by_device(window, left).items()
+        if (whole := by_device(window, total).get(device))
     ]
     share, device, what = min(shares, default=(1, "", ""))
     if not device or share > inquiry.limit(FREE):
         return None
     appended = window.now(metrics.DISK_APPENDED).without(role=_ROTATED).by_owner()
-    appended = inquiry.reaching(appended, by_device(window, metrics.DISK_SIZE)[device] / 20)
+    appended = inquiry.reaching(appended, by_device(window, metrics.DISK_SIZE).get(device, 0) / 20)
     suspects = inquiry.rank(appended, lambda of: f"has written {size(of(appended))}")
     return Finding(
         "critical" if share <= inquiry.limit(FREE) / 5 else "warning",

@@ -20,7 +20,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
     held = window.now(metrics.MEMORY_UNRECLAIMABLE).by_owner()
     lowest = min(0.5, inquiry.limit(SHARE))
     shares = {
-        task: held[task] / limit for task, limit in limits.items() if held.get(task, 0) >= lowest * limit
+        task: held[task] / limit for task, limit in limits.items() if held.get(task, 0) >= lowest * limit > 0
     }
     if not (shares := inquiry.heeded(shares)):
         return None

@@ -49,7 +49,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
     available = values(tightest, metrics.HOST_MEMORY_AVAILABLE).total()
     tasks = [owner for owner in kills if owner.role == "task"]
     advice, suspects = [], []
-    if available < _TIGHT * memory:
+    if 0 < available < _TIGHT * memory:
         held = inquiry.reaching(values(tightest, metrics.MEMORY_ANON).by_owner(), memory / 10)
         suspects = inquiry.rank(held, lambda of: f"held {size(of(held))}", memory)
         advice.append(_HOST)

@@ -56,7 +56,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         return None
 
     changes, routine = _changes(inquiry)
-    frequency = inquiry.times_over(syncs - routine, RATE)
+    frequency = inquiry.times_over(max(syncs - routine, min(syncs, 2 * sum(changes.values()))), RATE)
     if not changes:
         # A short window can hold a snapshot, or the last commits of what came before it.
         frequency *= min(1, window.seconds / _SNAPSHOT_SECONDS)

@@ -1,0 +1,22 @@
+"""From Nomad 1.7 a raw_exec task is held to its memory, and killed at the default (hashicorp/nomad#19588)."""
+
+from tests.casebook.scenes import python_job
+
+SCENE = "leftovers"
+GROWS = "kept = b'x' * (400 << 20)\nprint('grown')"
+
+
+def stage(scene):
+    """It starts within the window."""
+
+
+def during(scene):
+    scene.cluster.run(python_job("legacy", GROWS, memory=300), "failed")
+
+
+def expect(answer):
+    answer.finds("oom", "legacy", cause="its own limit", remedy="Raise resources.memory", severity="critical")
+
+
+def mend(scene):
+    scene.replace(python_job("legacy", GROWS, memory=600))
