@@ -16,7 +16,7 @@ BLIND_STEPS = 3
 class Doubt(Enum):
     """The value is the warning, in which {} stands for the resource."""
 
-    UNMEASURED = "The {} of some of its allocations was not measured."
+    UNMEASURED = "Its {} was not measured in some allocations, or for part of the time."
     SAMPLED = (
         "Nomad's own metrics miss the {} of a raw_exec task's short-lived processes; allocscope's do not."
     )

@@ -61,7 +61,8 @@ class Queries:
     def burst(self) -> Expression:
         """The highest mean over BURST_SECONDS."""
         length = min(max(BURST_SECONDS, self.scrapes.longest), self.step)
-        return self._within_step("max", self._mean(length), length)
+        # Prometheus 2 would put a scrape on the border into both means.
+        return self._within_step("max", self._mean(length, short_by_ms=1), length)
 
     @property
     def careful_mean(self) -> Expression:
@@ -106,11 +107,11 @@ class Queries:
     def highest(self, metric: str) -> Expression:
         return self.scope.expression(f"max_over_time(${metric}[{self.step}s])")
 
-    def _mean(self, seconds: int) -> str:
+    def _mean(self, seconds: int, short_by_ms: int = 0) -> str:
         if self.source is ALLOCSCOPE:
             # One scrape more than the step, or the increase between two steps would count in neither.
             return f"rate(${self.source.use}[{seconds + self.scrapes.longest}s])"
-        return f"avg_over_time(${self.source.use}[{seconds}s])"
+        return f"avg_over_time(${self.source.use}[{seconds * 1000 - short_by_ms}ms])"
 
     @property
     def _latest_rate(self) -> str:
