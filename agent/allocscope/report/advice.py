@@ -144,9 +144,15 @@ class _Adviser:
         shared: Rule = partial(rule.reservation, share=MEMORY.share, headroom=MEMORY_HEADROOM)
         mean = float(np.nanmean(pool.demand.levels)) if pool else 0
 
+        # Room for page cache is a precaution for a new limit. A task that does well without needs none.
+        spare = 0 if self.distress.kinds & {"killed", "thrashing"} else rule.CACHE_MB
+        safe = max(too_low, rule.limit(pool.demand).amount - spare if pool else 0)
+
         if not bursts:
             possible = self._decide(MEMORY, task.memory, shared, least, mean, hypothetical=True).value
             memory = self._decide(MEMORY, task.memory, rule.limit, least_limit, too_low)
+            if memory.change > 0 and task.memory >= safe:
+                memory = memory._replace(value=task.memory, basis="close enough")
             frees = can_burst and possible is not None and possible < (memory.value or task.memory)
             return memory, unchanged, possible if frees else None
 
@@ -154,7 +160,7 @@ class _Adviser:
         limit = self._decide(MEMORY, in_force, rule.generous_limit, least_limit, too_low)
         if in_force == math.inf:
             return memory, Advice(NO_LIMIT, None, "no limit"), None
-        if not memory.change and in_force >= max(too_low, rule.limit(pool.demand).amount if pool else 0):
+        if not memory.change and in_force >= safe:
             # A limit that is safe gains nothing from a change of its own.
             kept = task.memory_max if memory.value else None
             return (

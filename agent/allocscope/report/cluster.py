@@ -102,6 +102,8 @@ class Placement(NamedTuple):
     lives: dict[str, Life]
     # By task: when the OOM killer last ended it.
     kills: dict[str, float]
+    # By task: when it last restarted, if that was in a loop.
+    loops: dict[str, float]
     # When its last task ended; infinite until then.
     ended: float
 

@@ -28,7 +28,7 @@ _MEMORY_STALLS = ours(metrics.PRESSURE) + '{resource!~"cpu|io",exported_resource
 
 @dataclass
 class Distress:
-    # "throttled", "starved", "thrashing" or "killed".
+    # "throttled", "starved", "thrashing", "killed" or "restarting".
     kinds: set[str] = field(default_factory=set)
     # The highest limit that it was killed at, in MB. Infinite where that limit is not known.
     killed_at: float = 0
@@ -93,9 +93,10 @@ def read_distress(
     limits: dict[tuple[str, str], float] = {}
     for alloc_id in ids:
         if placement := cluster.allocations.get(alloc_id):
-            kills |= {
-                (alloc_id, task) for task, at in placement.kills.items() if 0 <= grid.end - at < grid.span
-            }
+            kills |= {(alloc_id, task) for task, at in placement.kills.items() if grid.end - at < grid.span}
+            for task, at in placement.loops.items():
+                if abs(grid.end - at) < DAY:
+                    found[groups[alloc_id].key, task].kinds.add("restarting")
             limits |= {(alloc_id, task): each for task, each in placement.limits.items()}
     for metric in (
         ours(metrics.MEMORY_LIMIT),

@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from allocscope.errors import UserError
+from allocscope.model.metrics import RESTART_LOOP_SECONDS, RESTART_LOOP_STARTS
 from allocscope.nomad.api import ApiError, Client, Forbidden, NotFound, Settings, Unreachable, segment
 from allocscope.report import nomad_replies as replies
 from allocscope.report.cluster import Cluster, Group, GroupKey, Life, Node, Placement, TaskSpec, host_key
@@ -249,7 +250,18 @@ def _placement(key: GroupKey, stub: replies.AllocStub) -> Placement:
             for event in state.Events or ()
             if event.Details and event.Details.oom_killed == "true"
         },
+        loops={name: at for name, state in states.items() if (at := _looped_at(state))},
         ended=max((life.end or math.inf for life in lives.values()), default=math.inf),
+    )
+
+
+def _looped_at(state: replies.TaskHistory) -> float:
+    restarts = [event.Time / 1e9 for event in state.Events or () if event.Type == "Restarting"]
+    latest = restarts[-RESTART_LOOP_STARTS:]
+    return (
+        latest[-1]
+        if len(latest) == RESTART_LOOP_STARTS and latest[-1] - latest[0] <= RESTART_LOOP_SECONDS
+        else 0
     )
 
 

@@ -97,6 +97,7 @@ class EventDetails(Struct):
 
 
 class TaskEvent(Struct):
+    Type: str = ""
     # Unix nanoseconds.
     Time: int = 0
     Details: EventDetails | None = None

@@ -14,6 +14,7 @@ DISTRESS = {
     "throttled": f"Its CPU quota throttled it, {_NOT_CUT}",
     "starved": f"It was starved: it waited long for a CPU, {_NOT_CUT}",
     "thrashing": f"It was thrashing for want of memory, {_NOT_CUT}",
+    "restarting": f"It has been restarting in a loop, {_NOT_CUT}",
     "killed": f"It was killed for want of memory (OOM), {_NOT_CUT}",
 }
 NO_ADVICE = "There is no advice."
@@ -59,7 +60,7 @@ def reason(needs: Iterable[tuple[Resource, Need]], seconds: float, by_run: bool,
     for resource, need in needs:
         share = f"in {need.basis[1:]}% of its runs" if by_run else f"for {need.basis[1:]}% of the time"
         clauses.append(
-            _CLAUSES.get(need.basis, f"stayed within {{}} {share}").format(resource.text(need.use))
+            _CLAUSES.get(need.basis, f"stayed within {{}} {share}").format(resource.text(max(need.use, 1)))
         )
     if not clauses:
         return "It was killed before its use was measured." if killed else "Its use was not measured."

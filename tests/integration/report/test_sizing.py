@@ -46,6 +46,10 @@ def add_nomads(fleet):
     add(fleet.job("nomad-killed"), memory_rss=100 * MB, memory_allocated=1024 * MB, oom_killed=1)
     add(key := fleet.job("event-killed"), memory_rss=100 * MB)
     fleet.remember(key, "a", events=[{"Time": (END - HOUR) * 10**9, "Details": {"oom_killed": "true"}}])
+    add(key := fleet.job("restarting"), memory_rss=MB)
+    fleet.remember(
+        key, "a", events=[{"Type": "Restarting", "Time": (END - ago) * 10**9} for ago in (60, 40, 20)]
+    )
     add(fleet.job("young"), times=scrapes(5 * HOUR, every=5 * MINUTE), memory_rss=100 * MB)
     add(key := fleet.job("tenth", count=10), 0)
     for number in range(10):
@@ -231,7 +235,7 @@ def test_memory_comes_from_what_cannot_be_reclaimed(full, job, memory, upper_bou
     assert (advised(full, job)[1:], "upper bound" in warnings(full, job)) == ((memory, None), upper_bound)
 
 
-@pytest.mark.parametrize("job", [*HELD_BACK, "nomad-throttled", "nomad-killed", "event-killed"])
+@pytest.mark.parametrize("job", [*HELD_BACK, "nomad-throttled", "nomad-killed", "event-killed", "restarting"])
 def test_a_task_that_was_held_back_or_killed_is_not_cut(full, job):
     kind = job.rpartition("-")[2].replace("stalled", "thrashing")
     assert advised(full, job) == (None, 1280 if kind == "killed" else None, None)

@@ -68,7 +68,8 @@ def test_memory_is_the_limit_without_oversubscription_and_the_usual_use_with_it(
 def test_a_limit_leaves_room_to_start_the_task():
     assert values(task_of(mb=1)) == (None, 64, None)
     assert values(task_of(mb=1, oversubscribed=True)) == (None, 10, 64)
-    assert not task_of(mb=1, memory=48).changes
+    assert not task_of(mb=6, memory=16).changes
+    assert task_of(mb=6, memory=16, evidence={"distress": Distress({"thrashing"})}).memory.value == 40
 
 
 def test_a_leak_is_given_room_to_go_on():
