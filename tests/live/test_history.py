@@ -34,7 +34,7 @@ def test_a_poller_that_has_gone_is_still_named(lab):
         lambda: polling("--history.dir", lab.directory / "history", "--at", "now"), timeout=40, interval=2
     )
     at = "--at", str(time.time())
-    host.cluster.stop_job(job, purge=True)
+    host.cluster.stop_job(job)
 
     through_the_agent = polling(*at, user="nobody")
     culprit = through_the_agent["culprits"][0]
