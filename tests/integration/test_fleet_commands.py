@@ -108,6 +108,10 @@ def test_by_job(run):
     assert checkout["cpu_cores"] == pytest.approx(1.6)
     assert checkout["cpu_reservation_ratio"] == pytest.approx(1.7 * CORE_MHZ / 2500)
     assert document["unknown"] == ["figures of the consul probe on 1 node"]
+    assert [" 555M " in run("top", "--by", "job", "--sort", each)[1] for each in ("rss", "cpu")] == [
+        True,
+        False,
+    ]
     (checkout, _) = run("top", "--json", "--by", "job", label="replica=a")[1]["rows"]
     assert (checkout["cpu_cores"], checkout["cpu_hertz"]) == (pytest.approx(0.82), None)
 

@@ -128,6 +128,7 @@ class Screen:
     def press(self, key: str | int) -> bool:
         """Act on a key. False means quit."""
         choice = self.choice
+        before = choice.grouping, choice.sort
         moves = {
             curses.KEY_UP: -1,
             curses.KEY_DOWN: 1,
@@ -167,8 +168,6 @@ class Screen:
             step, groupings = 1 if key == "\t" else -1, self.view.groupings
             choice.grouping = groupings[(groupings.index(choice.grouping) + step) % len(groupings)]
             self._regroup()
-            if not isinstance(self.view, HostView):
-                self._request(lambda _: None)
         elif key == _ESCAPE:
             if not choice.filter:
                 self._ask(methodcaller("enter", None))
@@ -179,6 +178,9 @@ class Screen:
             self.paused ^= key == " "
             self.typing, self.helping = key == "/", key in ("?", "h")
             return True
+        # The fleet's rows are fetched for one grouping and one sort.
+        if self.view and not isinstance(self.view, HostView) and before != (choice.grouping, choice.sort):
+            self._request(lambda _: None)
         self.cursor, self.followed = 0, None
         return True
 

@@ -8,9 +8,10 @@ from functools import reduce
 from typing import NamedTuple
 
 from allocscope.commands import past
-from allocscope.commands.fleet.loads import Loads
+from allocscope.commands.fleet.loads import DEAR_FIGURES, Loads
 from allocscope.commands.fleet.nodes import Nodes, ScrapedNode, listed
 from allocscope.commands.fleet.store import FleetStore
+from allocscope.commands.top_columns import COLUMNS
 from allocscope.commands.top_feed import HostView, View
 from allocscope.commands.top_rows import Row
 from allocscope.commands.top_table import Choice
@@ -94,6 +95,7 @@ class FleetFeed:
         self._store, self._choice, self._seconds = FleetStore(args), choice, max(1, end - start)
         self._moment = None if end == now else end
         self._places = [_Place(args.node)]
+        self._is_json = args.json
 
     def view(self) -> View:
         place, end, store = self._places[-1], self._moment or time.time(), self._store
@@ -102,7 +104,10 @@ class FleetFeed:
         if place.node and (window := self._window(nodes, end)):
             return HostView(window, is_past=True)
         grouping = self._choice.grouping if self._choice.grouping in place.groupings else place.groupings[0]
-        loads = Loads(store, nodes, grouping, place.job, end, self._seconds)
+        sort = COLUMNS.get(self._choice.sort)
+        wants_all = grouping != "job" or place.node or self._is_json
+        left_out = () if wants_all else DEAR_FIGURES - {sort.figure if sort else ""}
+        loads = Loads(store, nodes, grouping, place.job, end, self._seconds, left_out)
         return FleetView(place, grouping, nodes, loads, end, self._seconds, sorted(store.warnings))
 
     def seconds_to_refresh(self) -> float | None:

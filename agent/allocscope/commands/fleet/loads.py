@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain, product
 
 from allocscope.commands.fleet.nodes import NodeKey, Nodes
@@ -21,6 +21,8 @@ _GAUGES = (
     *_FIGURE_GAUGES.values(),
     *(metrics.MEMORY_SHARED, metrics.MEMORY_UNRECLAIMABLE, metrics.CPU_RESERVED, metrics.TASK_UNMEASURED),
 )
+# Every helper of every job has these, so over a whole fleet they take as long as all the rest.
+DEAR_FIGURES = frozenset({"memory_rss_bytes", "processes", "threads", "open_files"})
 _JOB_LABELS = ("namespace", "nomad_job")
 
 
@@ -35,7 +37,9 @@ class Loads:
         job: AllocationNames | None,
         end: float,
         seconds: float,
+        left_out: Collection[str] = (),
     ) -> None:
+        self._left_out = left_out
         self._store, self._nodes, self._by_job = store, nodes, grouping == "job"
         self._job = dict(zip(_JOB_LABELS, job, strict=False)) if job else {}
         self._prefix = f"{PREFIX}{'job' if job or self._by_job else 'node'}_"
@@ -56,7 +60,10 @@ class Loads:
                 for each, on in Counter(chain(*self._unknown.values())).items()
                 if on == len(self._unknown)
             }
-            return [_row(Key(job=AllocationNames(*key)), sums, nowhere) for key, sums in self._sums.items()]
+            rows = [_row(Key(job=AllocationNames(*key)), sums, nowhere) for key, sums in self._sums.items()]
+            for row, name in product(rows, self._left_out):
+                del row.figures[name]
+            return rows
         rows = []
         for key, node in nodes.by_key.items():
             if key in self._sums or not self._job:
@@ -97,8 +104,9 @@ class Loads:
             f"max by ({identity}) {plain(each)}" for each in (metrics.CORE_HERTZ, metrics.BUILD_INFO)
         )
         hertz = f"* on ({identity}) group_left () ({known} or {unknown} * NaN)"
+        left_out = [_FIGURE_GAUGES[name] for name in self._left_out]
         sums = {
-            **{each.name: of(each) for each in _GAUGES},
+            **{each.name: of(each) for each in _GAUGES if each not in left_out},
             **{each.name: of(each, wrap=rate) for each in _COUNTERS},
             "hertz": f"({of(metrics.CPU_SECONDS, wrap=rate)} {hertz})",
             "task_hertz": f"({of(metrics.CPU_SECONDS, wrap=rate, role='task')} {hertz})",
