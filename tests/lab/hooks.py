@@ -22,7 +22,7 @@ def system_call_tracepoints(pid):
 
 def wait_until_free(agent):
     """Until it has no hook that every system call passes."""
-    wait_for(lambda: not system_call_tracepoints(agent.pid), "the tracepoints to be detached")
+    wait_for(lambda: not system_call_tracepoints(agent.pid), "the tracepoints to be detached", 30)
 
 
 def hook_of(scrape, probe):

@@ -19,12 +19,16 @@ def sh(*argv, **options):
 
 
 def mount_new(kind, point):
-    """An empty file system of that kind."""
+    """An empty directory on a file system of that kind."""
     backing = f"{point}.{kind}"
     if kind == "overlay":
         layers = {layer: f"{backing}/{layer}" for layer in ("lowerdir", "upperdir", "workdir")}
         sh("mkdir", "-p", *layers.values())
         sh("mount", "-t", kind, "-o", ",".join(map("=".join, layers.items())), kind, point)
+    elif kind == "ext4":
+        # That is what the guest's own disk has.
+        sh("mkdir", backing)
+        sh("mount", "--bind", backing, point)
     else:
         sh("truncate", "--size=512M", backing)
         sh(*(["busybox", "mkdosfs"] if kind == "vfat" else [f"mkfs.{kind}"]), backing)

@@ -12,6 +12,37 @@ from tests.vm.inside.unit import Unit
 HOOKS = {"fentry": "auto", "events": "events"}
 
 
+def test_file_systems_that_are_mounted_later():
+    with Machine() as machine:
+        agent, puppet = Unit(machine, ALLOCSCOPE_HOOKS="events"), spawn_puppet(machine)
+        point = machine.make_directory("volume")
+        mount_new("vfat", point)
+        agent.expect({"tracepoint": 1}, "probe_up", "hook", probe="fsync")
+        puppet.sync(path=f"{point}/data", fsyncs=2)
+        puppet.sync(path="data", fsyncs=1)
+        sh("umount", point)
+        hooks.wait_until_free(agent)
+        agent.expect(3, "fsyncs_total", **puppet.labels)
+
+        mount_new("xfs", point)
+        wait_for(lambda: hooks.is_left_out(agent.scrape(), "fsync_seconds_total"), "XFS to be noticed")
+        puppet.sync(path=f"{point}/data", fdatasyncs=4)
+        agent.expect(7, "fsyncs_total", **puppet.labels)
+        sh("umount", point)
+
+
+def test_service_with_a_procfs_of_its_own():
+    with Machine() as machine:
+        agent = Unit(machine, ALLOCSCOPE_HOOKS="events")
+        hooks.wait_until_free(agent)
+        program = machine.directory / "busybox-service"
+        program.symlink_to("/bin/busybox")
+        sh("systemd-run", "--wait", "--property=ProtectProc=invisible", program, "ls", "/proc")
+        agent.expect(1, "proc_scans_total", process=program.name)
+        hooks.wait_until_free(agent)
+
+
+# From here on a Nomad runs until the module ends, and the last one keeps the tracepoints attached.
 @pytest.fixture(scope="module", params=["ext4", "xfs", "btrfs", "overlay"])
 def site(request):
     """Nomad and a task, with all their files on one file system."""
@@ -54,33 +85,3 @@ def test_counts_are_exact(site, hook):
 
     agent.eventually(check, timeout=3)
     agent.stop()
-
-
-def test_file_systems_that_are_mounted_later():
-    with Machine() as machine:
-        agent, puppet = Unit(machine, ALLOCSCOPE_HOOKS="events"), spawn_puppet(machine)
-        point = machine.make_directory("volume")
-        mount_new("vfat", point)
-        agent.expect({"tracepoint": 1}, "probe_up", "hook", probe="fsync")
-        puppet.sync(path=f"{point}/data", fsyncs=2)
-        puppet.sync(path="data", fsyncs=1)
-        sh("umount", point)
-        hooks.wait_until_free(agent)
-        agent.expect(3, "fsyncs_total", **puppet.labels)
-
-        mount_new("xfs", point)
-        wait_for(lambda: hooks.is_left_out(agent.scrape(), "fsync_seconds_total"), "XFS to be noticed")
-        puppet.sync(path=f"{point}/data", fdatasyncs=4)
-        agent.expect(7, "fsyncs_total", **puppet.labels)
-        sh("umount", point)
-
-
-def test_service_with_a_procfs_of_its_own():
-    with Machine() as machine:
-        agent = Unit(machine, ALLOCSCOPE_HOOKS="events")
-        hooks.wait_until_free(agent)
-        program = machine.directory / "busybox-service"
-        program.symlink_to("/bin/busybox")
-        sh("systemd-run", "--wait", "--property=ProtectProc=invisible", program, "ls", "/proc")
-        agent.expect(1, "proc_scans_total", process=program.name)
-        hooks.wait_until_free(agent)
