@@ -92,6 +92,7 @@ class ProcfsLocks:
                     fcntl.fcntl(root, _F_OFD_SETLK, _READ_LOCK)
                     self._held[device] = fcntl.fcntl(root, fcntl.F_DUPFD_CLOEXEC, self._first_descriptor)
         if device not in self._held:
+            # Tells a refusal, which is worth reporting, from a thread that has just ended.
             with contextlib.suppress(PermissionError):
                 os.readlink(home)
         return device in self._held
