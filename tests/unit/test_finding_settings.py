@@ -78,6 +78,7 @@ def test_one_kill_at_any_moment_is_served_for_five_minutes(moment):
     for seconds in (70, 230):
         agent.run(seconds)
         assert [labels[:3] for labels in agent.served()] == [("oom", "limit", "critical")]
+    assert "The agent found oom shortly before this window" in agent.diagnose().notes[-1]
     agent.run(200)
     assert not agent.served()
 

@@ -16,8 +16,6 @@ from allocscope.model.window import AllocationNames, Window, values
 __all__ = ["WINDOW_SECONDS", "Verdict", "judge"]
 
 RULE_FAILED = "its rule failed on these readings; please report this with 'allocscope snapshot'"
-# These have a series on every host, so their absence is never a measured zero.
-_ALWAYS_SERVED = (metrics.HOST_CORES, metrics.HOST_MEMORY)
 
 
 class Verdict(NamedTuple):
@@ -72,7 +70,7 @@ def judge(window: Window, limits: Mapping[tuple[str, str], float] | None = None)
             healthy.append(name)
     if host_saturated.is_explained(found):
         del found[host_saturated.KIND.name]
-    notes = list(_notes(window, tuning, [*found, *healthy]))
+    notes = list(_notes(window, tuning, [*found], healthy))
     return Verdict(_as_stories(found), unknown, healthy, notes, events_in(window))
 
 
@@ -106,12 +104,7 @@ def _apply(kind: Kind, inquiry: Inquiry) -> Finding | None:
 
 
 def _why_unknown(kind: Kind, window: Window) -> str | None:
-    for metric in kind.needs:
-        if reason := window.unknown(metric):
-            return reason
-        if metric in _ALWAYS_SERVED and not window.now(metric).total():
-            return "the agent does not serve the host's size, and may be older than this command"
-    return kind.blind(window)
+    return next(filter(None, map(window.unknown, kind.needs)), None) or kind.blind(window)
 
 
 def _as_stories(found: dict[str, Finding]) -> dict[str, Finding]:
@@ -138,7 +131,7 @@ def _as_stories(found: dict[str, Finding]) -> dict[str, Finding]:
     return {name: found[name] for story in stories.values() for name in story}
 
 
-def _notes(window: Window, tuning: Tuning, judged: Sequence[str]) -> Iterator[str]:
+def _notes(window: Window, tuning: Tuning, found: Sequence[str], healthy: Sequence[str]) -> Iterator[str]:
     if window.seconds < 60:
         yield f"A window of {duration(window.seconds)} can miss the snapshot that Nomad saves every 60 s."
     if dropped := window.increase(metrics.DROPPED).without(table="hook_runs").by("table"):
@@ -149,7 +142,9 @@ def _notes(window: Window, tuning: Tuning, judged: Sequence[str]) -> Iterator[st
         names = {window.allocation(each.alloc_id).job_name or each.process or each.role for each in owners}
         named = f" ({listed(sorted(names))})" if names else ""
         yield f"Before this window, the agent counted {count(kills, 'OOM kill')}{named}."
-    for name in judged:
+    if recent := sorted(window.now(metrics.FINDING).where(kind=healthy).without(severity="info").by("kind")):
+        yield f"The agent found {listed(recent)} shortly before this window; '--since 15m' shows that."
+    for name in (*found, *healthy):
         for metric in KINDS[name].wants:
             if reason := window.unknown(metric):
                 yield f"{name} was judged without {metric.name}: {reason}."

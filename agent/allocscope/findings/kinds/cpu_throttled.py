@@ -69,7 +69,7 @@ KIND = Kind(
     {"quota": "The task uses up the quota of its own cgroup."},
     (PERIODS, TIME),
     rule,
-    needs=(metrics.HOST_CORES, metrics.CPU_THROTTLED_PERIODS),
+    needs=(metrics.CPU_THROTTLED_PERIODS,),
     blind=unmeasured_tasks,
     each_job=True,
 )

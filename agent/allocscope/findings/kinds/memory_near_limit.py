@@ -84,7 +84,7 @@ KIND = Kind(
     },
     (SHARE, MINUTES),
     rule,
-    needs=(metrics.HOST_MEMORY, metrics.MEMORY_UNRECLAIMABLE, metrics.MEMORY_LIMIT),
+    needs=(metrics.MEMORY_UNRECLAIMABLE, metrics.MEMORY_LIMIT),
     blind=unmeasured_tasks,
     each_job=True,
     follows=("oom", "memory-thrashing", "process-leak"),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from allocscope.findings.finding import Advice, Finding, who
 from allocscope.findings.growth import growth, time_left
-from allocscope.findings.kind import Inquiry, Kind, Limit, unmeasured_tasks
+from allocscope.findings.kind import Inquiry, Kind, Limit, Summer, unmeasured_tasks
 from allocscope.findings.readings import AGENT, percent
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
@@ -48,6 +48,10 @@ class _Leak(NamedTuple):
     seconds_left: float | None
     harmful: bool
 
+    def describe(self, of: Summer[Owner]) -> str:
+        pace = f", +{number(60 * of(self.pace))}/min" if of(self.pace) else ""
+        return f"{number(of(self.counts))} {self.cause}{pace}"
+
 
 def rule(inquiry: Inquiry) -> Finding | None:
     leaks = [_zombies(inquiry), _files_at_limit(inquiry), *(_growing(inquiry, cause) for cause in _COUNTED)]
@@ -62,10 +66,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         for leak in found
         for party in inquiry.rank(
             {owner: n for owner, n in leak.counts.items() if cause_of[owner] is leak},
-            lambda of, leak=leak: (  # type: ignore[misc]
-                f"{number(of(leak.counts))} {leak.cause}"
-                + f", +{number(60 * of(leak.pace))}/min" * bool(of(leak.pace))
-            ),
+            leak.describe,
             sum(cause_of[owner].counts[owner] for owner in cause_of),
         )
     ]
@@ -76,7 +77,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
     if AGENT in first.counts and first.cause == "files":
         # Each open connection to its API costs the agent a file or two.
         calls = inquiry.window.rate(metrics.API_CONNECTIONS_OPENED).at_least(pace / 600).by_owner()
-    leaders = inquiry.rank(first.counts, lambda of: "")
+    leaders = inquiry.rank(first.counts, first.describe)
     return Finding(
         "warning" if first.harmful else "info",
         first.cause,
@@ -172,6 +173,7 @@ KIND = Kind(
     {cause: advice.cause for cause, advice in _ADVICE.items()},
     (ZOMBIES, COUNT, PACE, HOURS, FILES_SHARE),
     rule,
+    # An agent of 0.1.0 has the same probe, but not these figures. It lacks the host's too.
     needs=(metrics.HOST_CORES, metrics.PROCESSES, metrics.ZOMBIES, metrics.OPEN_FILES),
     blind=unmeasured_tasks,
     each_job=True,

@@ -71,6 +71,7 @@ KIND = Kind(
     },
     (CORES, SHARE),
     rule,
+    # An agent of 0.1.0 has the same probe, but not these figures. It lacks the host's too.
     needs=(metrics.HOST_CORES, metrics.TASK_EXEC_CPU_SECONDS),
     blind=unmeasured_tasks,
     each_job=True,

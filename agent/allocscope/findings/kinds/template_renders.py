@@ -109,7 +109,7 @@ KIND = Kind(
     },
     (RENDERS,),
     rule,
-    needs=(metrics.HOST_CORES, metrics.TEMPLATE_RENDERS),
+    needs=(metrics.TEMPLATE_RENDERS,),
     each_job=True,
     follows=("consul-polling",),
 )
