@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from allocscope.report import wording
-from allocscope.report.advice import Evidence, Policy, advise, no_advice
+from allocscope.report.advice import CUT_RUN_SHARE, Evidence, Policy, advise, no_advice
 from allocscope.report.cluster import Cluster, Group, GroupKey
 from allocscope.report.demand import Doubt, Readings, TaskPool
 from allocscope.report.distress import Distress, read_distress
@@ -74,6 +74,8 @@ class Batch:
                 self._pool(window, plan, CPU, each.group, lasting)
         if not self.figures:
             self._find_missing(pools, at_end)
+        if sizing:
+            self._find_missing_runs(plan)
         for key in self._missing.keys() & pools.keys():
             pools[key].partial = True
         self._contested |= plan.contested
@@ -176,6 +178,16 @@ class Batch:
                 lacking = 0 < 2 * seen <= expected
             if lacking:
                 self._missing[key] = wording.missing(seen, expected)
+
+    def _find_missing_runs(self, plan: Plan) -> None:
+        """The same for a batch job, from the runs that Nomad remembers."""
+        for key in self.keys:
+            group = self.cluster.groups[key]
+            runs = group.settled + group.finished
+            if group.is_batch and (seen := sum(each in plan.group_of for each in runs)) < CUT_RUN_SHARE * len(
+                runs
+            ):
+                self._missing[key] = wording.missing(seen, len(runs))
 
 
 def _ends(group: Group, task: str) -> bool:

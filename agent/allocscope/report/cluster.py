@@ -60,6 +60,8 @@ class Group:
     # The allocations that run now, and those that had been running for a while at the report's end.
     running: int = 0
     settled: list[str] = field(default_factory=list)
+    # Those that ran for as long, and ended in the day before it.
+    finished: list[str] = field(default_factory=list)
 
     @property
     def is_batch(self) -> bool:

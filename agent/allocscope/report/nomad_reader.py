@@ -19,6 +19,7 @@ from allocscope.report.cluster import Cluster, Group, GroupKey, Life, Node, Plac
 from allocscope.report.options import Options
 from allocscope.report.parallel import parallel_map
 from allocscope.report.retry import Sleep, with_retries
+from allocscope.report.windows import DAY
 
 T = TypeVar("T")
 PAGE_ROWS = 2000
@@ -120,6 +121,11 @@ class _Reader:
             began = max((_seconds(each.StartedAt) for each in (stub.TaskStates or {}).values()), default=0)
             if stub.ClientStatus == "running" and 0 < began <= self.options.end - SETTLED_SECONDS:
                 group.settled.append(stub.ID)
+            elif (
+                0 < began <= placement.ended - SETTLED_SECONDS
+                and 0 <= self.options.end - placement.ended < DAY
+            ):
+                group.finished.append(stub.ID)
             shares = (stub.AllocatedResources and stub.AllocatedResources.Tasks) or {}
             for name, task in group.tasks.items():
                 if task.cpu is None:

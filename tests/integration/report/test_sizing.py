@@ -54,6 +54,11 @@ def add_nomads(fleet):
     add(key := fleet.job("tenth", count=10), 0)
     for number in range(10):
         fleet.remember(key, number)
+    key = fleet.job("tenth-of-the-runs", type="batch")
+    for night in range(8):
+        add(key, night, scrapes(night * DAY + HOUR, night * DAY + 30 * MINUTE, MINUTE))
+    for number in (0, *range(10, 19)):
+        fleet.remember(key, number, END - HOUR, END - 30 * MINUTE)
     add(fleet.job("forgotten-tenth", count=10))
 
 
@@ -212,10 +217,10 @@ def test_a_brief_task_whose_life_is_not_known_gives_no_zeros(full):
     assert "too brief" in warnings(full, "dispatched-forgotten")
 
 
-@pytest.mark.parametrize(("job", "count"), [("tenth", 10), ("forgotten-tenth", 1)])
+@pytest.mark.parametrize(("job", "count"), [("tenth", 10), ("forgotten-tenth", 1), ("tenth-of-the-runs", 0)])
 def test_a_tenth_of_the_allocations_gives_no_cut(full, job, count):
     assert advised(full, job)[0] is None and "1 of its 10 allocations" in warnings(full, job)
-    assert (row(full, job)["Container Count"], row(full, job)["1 Day Status"]) == (count, "partial")
+    assert (row(full, job)["Container Count"], row(full, job)["30 Day Status"]) == (count, "partial")
 
 
 @pytest.mark.parametrize(
