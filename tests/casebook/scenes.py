@@ -39,7 +39,7 @@ SCENES = {
     # A process becomes an orphan after a minute.
     "leftovers": Setting(seconds=65, mended_seconds=5),
     "ordinary": Setting(seconds=65),
-    "no-agent": Setting(seconds=3, mended_seconds=3),
+    "no-agent": Setting(seconds=3),
     # From 1.7 Nomad places no job with a service on the lab's Consul, and from 1.9.4 it ends a failed
     # executor.
     "services": Setting("1.6.3", seconds=65),

@@ -327,6 +327,18 @@ def test_a_starved_task_is_the_victim_of_who_takes_the_cpu(host, bully, cause):
     assert "host-saturated" not in verdict.findings and "83%" in finding.summary
 
 
+def test_many_small_takers_starve_a_task_too(host):
+    small, crowd = host.allocate("small").task, [host.allocate(f"job-{number}").task for number in range(25)]
+    with host.window() as window:
+        busy_host(host, 1)
+        host.use_cpu(small, 2)
+        host.charge(metrics.CPU_WAIT_SECONDS, small, 40 * SECOND)
+        for task in crowd:
+            host.use_cpu(task, 10)
+    finding = judge(window).findings["cpu-starved"]
+    assert (set(owners(finding.culprits)), owners(finding.victims)) == (set(crowd), [small])
+
+
 def test_a_throttled_task_is_not_called_starved(host):
     task = host.allocate("capped", mhz=250).task
     with host.window() as window:

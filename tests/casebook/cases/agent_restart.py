@@ -16,4 +16,7 @@ def during(scene):
 def expect(answer):
     assert answer.document["headline"].startswith("The Nomad agent restarted")
     assert [event["kind"] for event in answer.document["events"]] == ["agent-restart"]
-    assert not {"terminal-evals", "statedb-syncs", "restart-loop", "nomad-overhead"} & answer.findings.keys()
+    assert (
+        not {"terminal-evals", "statedb-syncs", "restart-loop", "nomad-overhead", "process-leak"}
+        & answer.findings.keys()
+    )

@@ -15,6 +15,7 @@ def stage(scene):
 
 def expect(answer):
     answer.finds("host-saturated", "solver", severity="info")
+    assert answer.warnings() == {}
 
 
 def mend(scene):

@@ -68,7 +68,12 @@ def rule(inquiry: Inquiry) -> Finding | None:
     busy, reserved = host_cpu_share(window, "busy", "steal"), reserved_cores(window)
     takers = _takers(inquiry, cores, reserved, saturated=busy >= _SATURATED)
     starved = {task: wait for task, wait in starved.items() if task not in takers}
-    if not takers:
+    if takers or busy >= _SATURATED:
+        # A task that has far more of the CPU than the takers is mostly in its own way.
+        starved = {
+            task: wait for task, wait in starved.items() if cores.get(task, 0) < 2 * sum(takers.values())
+        }
+    else:
         # Tasks that get more than they reserve, on a host with room, are only in each other's way.
         starved = {
             task: wait for task, wait in starved.items() if cores.get(task, 0) <= 1.1 * reserved.get(task, 0)
@@ -131,7 +136,8 @@ def _takers(
             owner: extra for owner, extra in beyond.items() if waiting.get(owner, 0) >= cores[owner] / 20
         }
     most = max((sum(party.values()) for party in inquiry.by_party(beyond)), default=0)
-    takers = inquiry.reaching(beyond, max(most / 2, _LEAST_CORES))
+    many_small = saturated and sum(beyond.values()) >= 3 * _LEAST_CORES
+    takers = inquiry.reaching(beyond, most / 2 if many_small else max(most / 2, _LEAST_CORES))
     # A busy job's idle helpers and sidecars take nothing, and can be its victims.
     largest = {owner: max(party.values()) for party in inquiry.by_party(takers) for owner in party}
     return {owner: extra for owner, extra in takers.items() if extra >= largest[owner] / 3}

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from allocscope.findings.events import agent_events
 from allocscope.findings.finding import Advice, Finding, who
 from allocscope.findings.growth import growth, time_left
 from allocscope.findings.kind import Inquiry, Kind, Limit, Summer, unmeasured_tasks
@@ -150,11 +151,13 @@ def _growing(inquiry: Inquiry, cause: str) -> _Leak:
     pace = _pace(window, metric, inquiry.limit(COUNT))
     # Nomad, Consul and the runtime rightly grow with the tasks that arrive.
     arrivals = window.increase(metrics.TASK_STARTS, node=True).total()
+    restarted = {AGENT} if pace and agent_events(window) else set()
     pace = {
         owner: rate
         for owner, rate in inquiry.heeded(pace).items()
         if 60 * rate >= inquiry.limit(PACE) + 30 * arrivals * (owner.role not in ("task", "host"))
         and owner.process != "kernel"
+        and owner not in restarted
     }
     if not pace:
         return _Leak(cause, {}, {}, None, harmful=False)
@@ -163,7 +166,9 @@ def _growing(inquiry: Inquiry, cause: str) -> _Leak:
     if cause == "files":
         limits = window.now(metrics.OPEN_FILES_LIMIT).by_owner()
         left = min(((limits[each] - now[each]) / pace[each] for each in pace if each in limits), default=None)
-    harmful = left is not None and left <= 3600 * inquiry.limit(HOURS)
+    # A task that has only just started may still be filling its pools.
+    settled = pace.keys() - window.increase(metrics.TASK_STARTS).by_owner().keys()
+    harmful = bool(settled) and left is not None and left <= 3600 * inquiry.limit(HOURS)
     return _Leak(cause, {owner: now[owner] for owner in pace}, pace, left, harmful)
 
 
