@@ -127,14 +127,13 @@ VERIFIED_ALONE u64 find_quota(u64 address, u64 own)
 	return 0;
 }
 
-INLINE struct mem_cgroup *memory_group(struct watch *watch)
+INLINE void read_memory(struct watch *watch)
 {
-	return FIELD_EXISTS(struct mem_cgroup, memory) ? (void *)climb(watch->memory, watch->memory_id) : NULL;
-}
+	struct mem_cgroup *group = (void *)climb(watch->memory, watch->memory_id);
 
-INLINE void read_memory(struct watch *watch, struct mem_cgroup *group)
-{
 	watch->own_memory = (u64)group;
+	if (!group || !FIELD_EXISTS(struct mem_cgroup, memory))
+		return;
 	watch->limit = lowest_limit((u64)&group->memory);
 	watch->usage = READ(group->memory.usage.counter);
 	watch->watermark = READ(group->memory.watermark);
@@ -179,11 +178,8 @@ INLINE void read_pressure(struct watch *watch)
 
 static long read_watch(void *table, u32 *owner, struct watch *watch, void *unused)
 {
-	struct mem_cgroup *group = memory_group(watch);
-
 	watch->populated = false;
-	if (group)
-		read_memory(watch, group);
+	read_memory(watch);
 	read_throttling(watch);
 	read_pressure(watch);
 	return 0;
@@ -212,13 +208,10 @@ INLINE bool has_moved(struct watch *watch)
 
 static long report_if_moved(void *table, u32 *owner, struct watch *watch, void **output)
 {
-	if (!FIELD_EXISTS(struct mem_cgroup, memory) || (watch->own_memory && !has_moved(watch)))
+	if (!FIELD_EXISTS(struct mem_cgroup, memory) || !watch->memory_id || (watch->own_memory && !has_moved(watch)))
 		return 0;
-	struct mem_cgroup *group = memory_group(watch);
-	if (group) {
-		read_memory(watch, group);
-		bpf_seq_write(*output, owner, sizeof(*owner));
-	}
+	read_watch(table, owner, watch, NULL);
+	bpf_seq_write(*output, owner, sizeof(*owner));
 	return 0;
 }
 

@@ -251,28 +251,29 @@ CHECKS = (
 )
 
 
-def spawn_python(lab, name, source):
-    """A host process with this command name. Returns the numbers that it prints."""
-    program = lab.directory / name
-    program.symlink_to(programs.system("python3"))
+def python_arguments(source):
     # A new command name gets series of its own once it has used some CPU.
     start = (
         "import ctypes, mmap, os, resource, signal, threading, time\nwhile time.thread_time() < 0.06: pass"
     )
-    source = f"{start}\n{source}\nsignal.pause()"
-    with lab.spawn([program, "-ISc", source], stdout=subprocess.PIPE).stdout as output:
+    return ["-ISc", f"{start}\n{source}\nsignal.pause()"]
+
+
+def spawn_python(lab, name, source):
+    """A host process with this command name. Returns the numbers that it prints."""
+    program = lab.directory / name
+    program.symlink_to(programs.system("python3"))
+    with lab.spawn([program, *python_arguments(source)], stdout=subprocess.PIPE).stdout as output:
         return [int(word) for word in output.readline().split()]
 
 
-def assert_shared_pages_count_once(lab, agent, name):
-    pids = spawn_python(lab, name, SHARERS[name])
-
+def assert_shared_pages_count_once(agent, pids, **owner):
     def check(scrape):
         for metric, field in ("memory_anon_bytes", "Pss_Anon"), ("memory_shared_bytes", "Pss_Shmem"):
             once = proportional_bytes(pids, field)
-            assert scrape.sum(metric, process=name) == pytest.approx(once, abs=3 * MB)
+            assert scrape.sum(metric, **owner) == pytest.approx(once, abs=3 * MB)
 
-    assert agent.eventually(check).sum("memory_anon_bytes", process=name) > 24 * MB
+    assert agent.eventually(check).sum("memory_anon_bytes", **owner) > 24 * MB
 
 
 def assert_an_ended_task_leaves_only_its_peak(task, cluster):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import jobs, shell_task
+from tests.lab import jobs, programs, shell_task
 from tests.lab.agent import Allocscope
 from tests.lab.nomad import Cluster
 from tests.lab.shell_task import MB
@@ -73,7 +73,16 @@ def test_a_nested_cgroup_counts_for_its_task_even_as_it_vanishes(site):
 
 @pytest.mark.parametrize("name", shell_task.SHARERS)
 def test_shared_pages_count_once_without_a_cgroup(site, name):
-    shell_task.assert_shared_pages_count_once(site.lab, site.agent, name)
+    pids = shell_task.spawn_python(site.lab, name, shell_task.SHARERS[name])
+    shell_task.assert_shared_pages_count_once(site.agent, pids, process=name)
+
+
+@pytest.mark.parametrize("name", shell_task.SHARERS)
+def test_shared_pages_count_once_in_a_task(site, name):
+    argv = [programs.system("python3"), *shell_task.python_arguments(shell_task.SHARERS[name])]
+    [alloc_id] = site.cluster.run(jobs.service(name, argv))
+    pids = wait_for(lambda: site.cluster.output(alloc_id).split(), "its processes")
+    shell_task.assert_shared_pages_count_once(site.agent, pids, role="task", alloc_id=alloc_id)
 
 
 def test_many_threads_and_files_and_their_limit(site):

@@ -122,7 +122,7 @@ class Cgroups(Signal):
                 if packed := self._watches.get(U32.pack(owner_id)):
                     task = self._watched[owner_id]
                     task.changed = now
-                    self._observe(task, Watch._make(WATCH.unpack(packed)))
+                    self._update(task, Watch._make(WATCH.unpack(packed)), now)
 
     def read(self) -> None:
         now = self.ledger.clock()
@@ -216,21 +216,14 @@ class Cgroups(Signal):
             self._members.discard(task.member)
             task.member = None
 
-    def _is_older(self, task: _Task) -> bool:
-        """Whether it ran before allocscope did. What its cgroups had counted by then is left out."""
-        return bool(task.member and task.member.start < self._started * 1e9)
-
-    def _observe(self, task: _Task, watch: Watch) -> None:
-        if watch.memory_id != task.watch.memory_id:
-            task.memory.watermark = watch.watermark * mmap.PAGESIZE if self._is_older(task) else 0
+    def _update(self, task: _Task, watch: Watch, now: float) -> None:
+        # What a cgroup had counted before allocscope started is left out.
+        before, older = task.watch, task.member and task.member.start < self._started * 1e9
+        if watch.memory_id != before.memory_id:
+            task.memory.watermark = watch.watermark * mmap.PAGESIZE if older else 0
             task.memory.reclaimable = 0
-            task.watch = task.watch._replace(memory_id=watch.memory_id)
         use = read_memory_use(task.directory) if watch.populated and task.directory else None
         task.memory.observe(use, watch.usage * mmap.PAGESIZE, watch.watermark * mmap.PAGESIZE)
-
-    def _update(self, task: _Task, watch: Watch, now: float) -> None:
-        self._observe(task, watch)
-        before, older = task.watch, self._is_older(task)
         if watch.has_quota:
             start = before if before.cpu_id == watch.cpu_id else watch if older else Watch()
             for field, metric in _THROTTLING.items():

@@ -39,7 +39,8 @@ def test_against_the_kernel(site, driver, check):
 
 
 def test_shared_pages_count_once_without_a_cgroup(site):
-    shell_task.assert_shared_pages_count_once(site.cluster.lab, site.agent, "sessions")
+    pids = shell_task.spawn_python(site.cluster.lab, "sessions", shell_task.SHARERS["sessions"])
+    shell_task.assert_shared_pages_count_once(site.agent, pids, process="sessions")
 
 
 def test_a_later_agent_and_a_cgroup_with_pressure_switched_off(site):
