@@ -66,7 +66,7 @@ test-without-probes: venv
 test-all: lint ## the same tests and the slow ones, without the guest (root)
 	ALLOCSCOPE_REQUIRE_LIVE=1 $(VENV)/bin/pytest -q
 
-demo: venv ## run five loads on a real Nomad, and show who causes each (root)
+demo: venv ## run real troubles on a real Nomad, and show who causes each (root)
 	$(VENV)/bin/python -m tests.lab.demo $(ARGS)
 
 pictures: venv ## draw the manual's pictures of the dashboards anew, from the demo (root)

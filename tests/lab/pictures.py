@@ -15,6 +15,7 @@ SECONDS = 300
 def main():
     with Lab() as lab:
         demo = Scenario(lab)
+        demo.starve()
         wait_for(
             lambda: demo.prometheus.query(f"allocscope_build_info offset {SECONDS}s"),
             timeout=2 * SECONDS,
