@@ -5,6 +5,7 @@ import pytest
 from tests.lab import jobs
 from tests.lab.agent import Allocscope
 from tests.lab.nomad import Cluster
+from tests.lab.support import wait_for
 
 
 def test_every_logmon_of_brief_allocations_is_named(lab):
@@ -19,3 +20,12 @@ def test_every_logmon_of_brief_allocations_is_named(lab):
         assert sum(named.values()) == pytest.approx(scrape.sum("node_cpu_seconds_total", role="logmon"))
 
     agent.eventually(check)
+
+
+def test_the_logmon_of_a_finished_task_is_named_by_a_later_agent(lab):
+    """It stays until the whole allocation ends."""
+    cluster = Cluster(lab)
+    first = jobs.task("first", "true", Lifecycle={"Hook": "prestart"})
+    [alloc_id] = cluster.run(jobs.job("two", first, jobs.task("main", "sleep 86400")))
+    wait_for(lambda: cluster.get(f"/v1/allocation/{alloc_id}")["TaskStates"]["main"]["State"] == "running")
+    Allocscope(lab).expect({"first": 1, "main": 1}, "process_info", "task", role="logmon")

@@ -47,8 +47,9 @@ class Loggers:
             self._forget_old_containers()
             self._unlogged[task._replace(role="docker_logger")] = self._clock()
         for owner_id in list(self._waiting):
-            if self._look_at(owner_id) == task._replace(role="logmon"):
+            if self._registry.knows(task._replace(role="logmon")):
                 return
+            self._look_at(owner_id)
 
     def seconds_to_next_look(self) -> float:
         return min((each.due for each in self._waiting.values()), default=math.inf) - self._clock()
@@ -58,7 +59,7 @@ class Loggers:
         for owner_id in [owner_id for owner_id, each in self._waiting.items() if each.due <= now]:
             self._look_at(owner_id)
 
-    def _look_at(self, owner_id: int) -> Owner | None:
+    def _look_at(self, owner_id: int) -> None:
         waiting, role, now = self._waiting[owner_id], ids.role_of(owner_id), self._clock()
         owner = logger_by_open_files(self._procfs, role, waiting.pid)
         if not owner and self._procfs.is_alive(waiting.pid):
@@ -66,7 +67,7 @@ class Loggers:
             waiting.due = now + min(max(_SHORTEST_PAUSE, age * _PAUSE_PER_AGE), _LONGEST_PAUSE)
             if age >= _PATIENCE_SECONDS:
                 self._unnamed.note(waiting.pid, role, "no_log")
-            return None
+            return
         del self._waiting[owner_id]
         if not owner and role == "docker_logger":
             owner = self._only_unlogged(waiting.since)
@@ -77,7 +78,6 @@ class Loggers:
         else:
             self._registry.expect(owner_id).name_due = now
             self._unnamed.note(waiting.pid, role, "no_log")
-        return owner
 
     def _only_unlogged(self, before: float) -> Owner | None:
         """Nomad starts a docker_logger after each container. That of a brief one is gone in milliseconds."""
