@@ -181,7 +181,7 @@ INLINE enum role claimed_role(struct task_struct *task, u32 owner, struct word *
 		return LOGMON;
 	if (EQUALS(subcommand->text, "docker_logger"))
 		return DOCKER_LOGGER;
-	/* Podman asks conmon for its version at every turn. */
+	/* Podman also runs conmon only to ask for its version. */
 	if (EQUALS(command->text, "conmon") && EQUALS(subcommand->text, "--api-version"))
 		return RUNTIME;
 	bool daemon = !owner && (EQUALS(command->text, "dockerd") || EQUALS(command->text, "containerd") ||
