@@ -51,6 +51,7 @@ def test_two_clients_have_a_clock_each(lab):
 
 def test_client_from_before_state_db(lab):
     """Those releases are not packaged, so stand-ins have their processes and their API."""
+    lab.take_machine_lock()
     task_dir = lab.make_directory(f"data/alloc/{alloc_id(1)}/main")
     puppet_as_nomad(lab, "agent")
     executor = puppet_as_nomad(lab, "executor", f"{task_dir}/main-executor.out")

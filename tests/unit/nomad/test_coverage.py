@@ -1,9 +1,12 @@
 """What the inventory cannot know, it says."""
 
+import argparse
 import os
 
 import pytest
 
+from allocscope.commands.checks.kernel import Trial
+from allocscope.commands.checks.nomad import check
 from allocscope.inventory.coverage import PATIENCE_SECONDS
 from allocscope.inventory.state_files import STARTING_SECONDS
 from allocscope.model import metrics
@@ -13,6 +16,7 @@ from allocscope.model.window import Window
 from allocscope.nomad.access import check_access
 from allocscope.nomad.api import Forbidden, Settings, Unreachable
 from allocscope.nomad.node import is_unconfigured
+from allocscope.settings import from_arguments
 from tests.lab.fake_nomad_state import NODE_ID, StateFile, alloc_id, allocation, listed
 
 OTHER_NODE = alloc_id("another node")
@@ -119,6 +123,16 @@ def test_client_that_nothing_describes_has_unknown_reservations(nomad, start, id
     host.until(lambda: not host.inventory.probes()["evals", "api"])
     _, api, _ = check_access(host.pids, {"NOMAD_ADDR": nomad.url}, {})
     assert api.ok is False and "no job names" in api.detail
+
+
+def test_check_names_an_allocation_that_has_no_job(nomad, idle_process, monkeypatch):
+    nomad.refuse = lambda request: 500
+    monkeypatch.setenv("NOMAD_ADDR", nomad.url)
+    line = f'allocscope_process_info{{role="executor",alloc_id="{alloc_id(1)}",task="main",pid="7"}} 1'
+    trial = Trial(sample=parse(line.encode(), 0), nomad_pids=[idle_process()])
+    results = {each.name: each for each in check(from_arguments(argparse.Namespace()), trial)}
+    assert results["Nomad API"].status == results["job names"].status == "warning"
+    assert alloc_id(1)[:8] in results["job names"].detail
 
 
 def test_orphan_is_not_a_lost_name(file, start):

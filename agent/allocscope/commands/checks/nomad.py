@@ -30,7 +30,7 @@ def check(settings: Settings, trial: Trial) -> Iterator[Result]:
     yield Result("Nomad", "ok", ", ".join(agents))
     window = Window(trial.sample)
     clocks = window.now(metrics.CLIENT_CORE_HERTZ).by("node_id") | {"": window.core_hertz or 0}
-    running = {owner.alloc_id for owner in window.pids if owner.role == "task"}
+    running = {owner.alloc_id for owner in window.pids if owner.role in ("task", "executor")}
     results = check_access(trial.nomad_pids, os.environ, clocks, has_tasks=bool(running))
     reads_file = "statedb" in settings.collectors
     all_from_files = reads_file and all(each.ok for each in results if each.name == "state.db")
