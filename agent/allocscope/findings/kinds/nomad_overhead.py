@@ -223,7 +223,7 @@ def _busy_helpers(window: Window) -> dict[str, Advice]:
 def _large(inquiry: Inquiry, by_role: Mapping[str, float]) -> tuple[list[Party], list[Advice], str]:
     window = inquiry.window
     memory = window.now(metrics.MEMORY_ANON).where(role=OVERHEAD_ROLES).by_owner()
-    each = dict.fromkeys(memory, 1)
+    each = dict.fromkeys(memory, 1.0) | window.now(metrics.PROCESSES).by_owner()
     culprits = inquiry.rank(
         memory, lambda of: f"{size(of(memory))} in {count(of(each), 'process', 'processes')}"
     )
