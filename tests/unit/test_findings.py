@@ -277,6 +277,14 @@ def test_a_batched_snapshot_is_worth_a_mention_with_many_ended_allocations(host,
     assert {kind: finding.severity for kind, finding in judge(window).findings.items()} == expected
 
 
+def test_a_short_window_full_of_a_deployments_syncs_is_routine(host):
+    with host.window(10) as window:
+        for _ in range(22):
+            host.charge(metrics.TASK_STARTS, host.allocate("new").task, 1)
+            host.sync(20, seconds_each=0.005)
+    assert not judge(window).findings
+
+
 def test_few_syncs_on_a_slow_disk(host):
     with host.window() as window:
         host.sync(10, seconds_each=1)

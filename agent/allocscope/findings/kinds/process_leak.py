@@ -19,6 +19,8 @@ PACE = Limit("pace", 30, "more of them each minute")
 HOURS = Limit("hours", 6, "hours left at that pace; with more it is `info`")
 FILES_SHARE = Limit("files-share", 0.9, "of a process's limit on open files, growing or not")
 
+# How many processes, threads or files another program may take for each task that starts.
+_FOR_A_TASK = 30
 _RESTART = "A restart frees them for now."
 _ADVICE = {
     "zombies": Advice(
@@ -149,13 +151,13 @@ def _files_at_limit(inquiry: Inquiry) -> _Leak:
 def _growing(inquiry: Inquiry, cause: str) -> _Leak:
     window, metric = inquiry.window, _COUNTED[cause]
     pace = _pace(window, metric, inquiry.limit(COUNT))
-    # Nomad, Consul and the runtime rightly grow with the tasks that arrive.
+    # Nomad, Consul, the runtime and monitoring agents rightly grow with the tasks that arrive.
     arrivals = window.increase(metrics.TASK_STARTS, node=True).total()
     restarted = {AGENT} if pace and agent_events(window) else set()
     pace = {
         owner: rate
         for owner, rate in inquiry.heeded(pace).items()
-        if 60 * rate >= inquiry.limit(PACE) + 30 * arrivals * (owner.role not in ("task", "host"))
+        if rate >= inquiry.limit(PACE) / 60 + _FOR_A_TASK * arrivals / window.seconds * (owner.role != "task")
         and owner.process != "kernel"
         and owner not in restarted
     }

@@ -60,6 +60,9 @@ def rule(inquiry: Inquiry) -> Finding | None:
     if not changes:
         # A short window can hold a snapshot, or the last commits of what came before it.
         frequency *= min(1, window.seconds / _SNAPSHOT_SECONDS)
+    if waited / syncs < _SLOW_SYNC_SECONDS:
+        # Many quick syncs in a deployment are no slow disk.
+        slowness *= max(0, syncs - routine) / syncs
     excess = max(frequency, slowness)
     rewritten = window.increase(metrics.STATEDB_REWRITES, node=True).without(cause="task").total()
     if excess < 1 and not (many_ended and rewritten >= inquiry.limit(ENDED)):
