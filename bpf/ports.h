@@ -6,7 +6,7 @@ enum {
 	WATCHED = 1, /* Consul's usual ports, or those of --consul.port */
 	NOT_API = 2, /* its usual ports for RPC, gossip, gRPC and DNS */
 	LISTENED = 4, /* a Consul on this host has listened there */
-	DIALLED = 8, /* a caller has reached Consul's API by it, perhaps through NAT; for `explain` */
+	DIALLED = 8, /* a caller has reached Consul's API by it, perhaps through NAT */
 };
 
 struct ports {

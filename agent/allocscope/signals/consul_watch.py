@@ -297,7 +297,7 @@ class ConsulWatch:
         self.review()
 
     def _listening_pids(self) -> set[int]:
-        """Registers the listeners of the known processes; see adopt_listeners in bpf/consul.bpf.c."""
+        """Registers the listeners of the known processes; see adopt_listeners in bpf/older_sockets.h."""
         return set(integers(self._list_listening(), U32))
 
     def _text(self, pid: int, name: str) -> str:

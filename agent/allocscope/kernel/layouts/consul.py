@@ -23,7 +23,7 @@ STANDING = Layout(
 )
 CONNECTION = Layout("consul", "connection", standing="48s", progress="184s")
 
-# The values of the enums in bpf/ports.h, bpf/connection.h and bpf/consul.bpf.c.
+# The values of the enums in bpf/ports.h, bpf/connection.h and bpf/pairing.h.
 WATCHED, NOT_API = 1, 2
 IN_ITS_CGROUP, AT_CALLERS, AS_RELAY = range(3)
 IGNORED, OPEN, ABANDONED = range(3)
