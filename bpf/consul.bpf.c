@@ -1,9 +1,9 @@
 /*
  * Requests, bytes and connections to Consul. Every packet passes unchanged.
  *
- * The two packet programs hang on Consul's own cgroup, so nobody else's packets meet them. The caller is found by
- * pairing the connection's two ends. Only for a Consul on another host do they hang on the root, and count
- * at the caller.
+ * The two packet programs are attached to Consul's own cgroup, so nobody else's packets meet them. The caller is
+ * found by pairing the connection's two ends. Only for a Consul on another host are they attached to the root,
+ * where they count at the caller.
  */
 #include "endings.h"
 #include "older_sockets.h"

@@ -121,7 +121,9 @@ INLINE bool follow_request(struct __sk_buff *packet, struct connection *connecti
 		return true;
 	}
 	if (progress->phase == REQUEST_LINE) {
-		weigh_if_in_doubt(connection, (scanner->facts & ROUTE_MASK) >= FIRST_API_ROUTE ? CONSUL_REQUEST : HTTP_REQUEST);
+		bool is_consuls = (scanner->facts & ROUTE_MASK) >= FIRST_API_ROUTE;
+
+		weigh_if_in_doubt(connection, is_consuls ? CONSUL_REQUEST : HTTP_REQUEST);
 		progress->request = scanner->facts;
 		progress->status_sequence = progress->received;
 		progress->asked_at = bpf_ktime_get_ns();

@@ -14,8 +14,9 @@ INLINE struct sock *socket_in(struct bpf_iter__task_file *context)
 	if (!socket)
 		return NULL;
 	/* Go 1.24 and later listen with MPTCP, and accept plain TCP sockets from callers that lack it. */
-	bool listens = socket->__sk_common.skc_state == TCP_LISTEN;
-	return socket->sk_protocol == PROTOCOL_TCP || (listens && socket->sk_protocol == PROTOCOL_MPTCP) ? socket : NULL;
+	if (socket->sk_protocol == PROTOCOL_MPTCP && socket->__sk_common.skc_state == TCP_LISTEN)
+		return socket;
+	return socket->sk_protocol == PROTOCOL_TCP ? socket : NULL;
 }
 
 INLINE bool is_connected(struct sock *socket)
@@ -89,7 +90,8 @@ int adopt_callers(struct bpf_iter__task_file *context)
 	struct task_struct *task = context->task;
 	struct sock *socket = socket_in(context);
 
-	if (!task || !socket || socket->__sk_common.skc_state == TCP_LISTEN || socket->__sk_common.skc_state == TCP_CLOSE)
+	u8 state = socket ? socket->__sk_common.skc_state : TCP_CLOSE;
+	if (!task || state == TCP_LISTEN || state == TCP_CLOSE)
 		return 0;
 	u32 port = peer_port(socket), *vantage = vantage_of(task);
 	if ((settings.ports_given && !(port_flags(port) & WATCHED)) || (vantage && *vantage == AS_RELAY))
@@ -115,7 +117,6 @@ int adopt_callers(struct bpf_iter__task_file *context)
 		return 0;
 	struct connection connection = {};
 	begin_at(&connection, &handshake, owner_of(task), port);
-	u8 state = socket->__sk_common.skc_state;
 	if (state != TCP_ESTABLISHED)
 		connection.standing.stage = IGNORED;
 	if (state != TCP_SYN_SENT) {

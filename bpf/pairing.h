@@ -49,12 +49,10 @@ INLINE void forget_connection(u64 socket)
 	bpf_map_delete_elem(&connections, &socket);
 }
 
-INLINE struct connection *remember_connection(u64 socket, struct connection *connection)
+INLINE void remember_connection(u64 socket, struct connection *connection)
 {
-	if (!bpf_map_update_elem(&connections, &socket, connection, UPDATE_ANY))
-		return connection_at(socket);
-	increment(&lost_sockets);
-	return NULL;
+	if (bpf_map_update_elem(&connections, &socket, connection, UPDATE_ANY))
+		increment(&lost_sockets);
 }
 
 INLINE struct dial *jotting_for(u64 key)

@@ -43,8 +43,8 @@ INLINE bool is_upkeep(struct record *record)
 {
 	u32 size = record->size;
 
-	return record->type != APPLICATION_DATA || size <= EMPTY_FRAME || size == WORD_FRAME || size == 2 * WORD_FRAME ||
-	       size == WORD_FRAME + PING_FRAME;
+	return record->type != APPLICATION_DATA || size <= EMPTY_FRAME || size == WORD_FRAME ||
+	       size == 2 * WORD_FRAME || size == WORD_FRAME + PING_FRAME;
 }
 
 /*

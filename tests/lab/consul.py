@@ -75,12 +75,12 @@ class Consul(Service):
 class SecureConsul(Consul):
     """Serves TLS on 8501, and logs every request. The lab's own calls stay plain, and all go to /v1/kv/."""
 
-    def __init__(self, lab):
+    def __init__(self, lab, **options):
         files = Certificates(lab.make_directory("consul-tls"))
         self.nomad_config = f'consul {{ address = "127.0.0.1:8501"  ssl = true  ca_file = "{files.ca}" }}'
         tls = {"ca_file": str(files.ca), "cert_file": str(files.cert), "key_file": str(files.key)}
         ports = {"http": 8500, "https": 8501, "dns": -1, "grpc": -1}
-        super().__init__(lab, config={**tls, "ports": ports, "log_level": "debug"})
+        super().__init__(lab, config={**tls, "ports": ports, "log_level": "debug"}, **options)
         self._ready_at = len(self.log())
 
     def served_over_tls(self):

@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from allocscope.kernel.host import cgroup2_root
-from tests.lab import flood, lender, programs, router
+from tests.lab import flood, jobs, lender, programs, router
 from tests.lab.agent import ALLOCSCOPE, Allocscope
 from tests.lab.consul import Consul, Router, StandIn, in_own_cgroup, watched_cgroups
 from tests.lab.nomad import Cluster
@@ -113,13 +113,16 @@ def test_a_consul_without_a_cgroup_of_its_own_on_a_port_of_its_own(lab):
         assert "a service of its own" in checked(lab, "Consul's cgroup")
 
 
-def test_nat_to_another_port_with_new_and_older_connections(lab):
+@pytest.mark.parametrize("older", [False, True], ids=["new", "older-than-allocscope"])
+def test_nat_to_another_port(lab, older):
     Consul(lab, client_addr="0.0.0.0")
     Router(lab, 80, 8500)
-    older = new_caller(lab, host=router.FRONT, port=80)
-    older.puppet.request(path=LEADER)
-    agent = Allocscope(lab)
-    for caller in older, new_caller(lab, host=router.FRONT, port=80):
+    agent = None if older else Allocscope(lab)
+    first = new_caller(lab, host=router.FRONT, port=80)
+    if older:
+        first.puppet.request(path=LEADER)
+        agent = Allocscope(lab)
+    for caller in first, new_caller(lab, host=router.FRONT, port=80):
         caller.request(KV, "/v1/kv/far", "PUT", body="v" * 20_000)
         caller.request(KV, "/v1/kv/far", times=3)
         scrape = caller.assert_matches(agent)
@@ -229,6 +232,17 @@ def test_a_listener_with_multipath_tcp_as_in_later_consuls(lab, older):
         caller = new_caller(lab)
         answer_once(listener, caller)
         caller.assert_matches(agent)
+
+
+@pytest.mark.slow
+def test_consul_as_a_nomad_task(lab):
+    agent, cluster = Allocscope(lab), Cluster(lab, layout="combined", drivers=("raw_exec",))
+    argv = [programs.consul(), "agent", "-dev", "-hcl=disable_update_check = true"]
+    cluster.run(jobs.service("consul", argv, memory=512))
+    wait_for(lambda: lab.http(f"http://127.0.0.1:8500{LEADER}"), "Consul")
+    caller = new_caller(lab)
+    caller.request(LEADER, times=3)
+    assert caller.assert_matches(agent).value("consul_connection_limit") == 200
 
 
 def test_calls_to_a_consul_on_a_unix_socket_are_unknown(lab):

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from tests.lab import jobs, programs
+from tests.lab import jobs, programs, router
 from tests.lab.agent import Allocscope
-from tests.lab.consul import SecureConsul
+from tests.lab.consul import Router, SecureConsul
 from tests.lab.nomad import Cluster
 from tests.lab.puppet import spawn_puppet
 from tests.lab.support import IN_GUEST, wait_for
@@ -69,3 +69,16 @@ def test_nomads_own_calls_are_estimated_within_a_fifth(lab, version, job):
     with consul.paused():
         served, estimate = len(consul.served_over_tls()), agent.scrape().sum(ESTIMATE, role="agent")
     assert estimate == pytest.approx(served, rel=0.2)
+
+
+@pytest.mark.slow
+def test_another_host_counts_once_nomad_calls_it(lab):
+    SecureConsul(lab, client_addr="0.0.0.0")
+    Router(lab, 8501, 8501, as_another_host=True)
+    config = f'consul {{ address = "{router.FRONT}:8501"  ssl = true  verify_ssl = false }}'
+    # In this order the first connection is an older one, and the task's calls follow it.
+    Cluster(lab, layout="combined", drivers=("raw_exec",), client_config=config)
+    agent, puppet = Allocscope(lab), spawn_puppet(lab)
+    script = CALLS.replace("127.0.0.1", router.FRONT)
+    puppet.execute(argv=[str(lab.directory / puppet.labels["process"]), "-c", script, "TLSv1_3"])
+    agent.expect(20, ESTIMATE, **puppet.labels)
