@@ -471,7 +471,7 @@ def test_renders_are_blamed_on_nomad_only_where_it_has_that_bug(version, answers
         host.charge(metrics.TEMPLATE_RENDERS, Owner("agent", allocation.id, "main"), 900)
         host.ask_consul(AGENT, "/v1/kv/:key", answers)
     finding = only(window, "template-renders")
-    assert (finding.cause, "1.9.7" in advice_text(finding)) == (cause, cause == "loop")
+    assert (finding.cause, "1.9.7" in advice_text(finding)) == (cause, version == "1.7.7")
 
 
 def test_leaking_files_come_with_the_time_left(host):

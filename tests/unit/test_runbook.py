@@ -10,22 +10,13 @@ RULE = re.compile(r"(^## (\S+)\n(?:(?!^## ).)*?<!-- rule -->\n).*?(<!-- end -->)
 
 
 def tables(kind):
-    def alert(cause):
-        return (
-            "at once"
-            if cause in kind.events
-            else "after " + re.sub(r"m$", " min", kind.alert_after).replace("h", " h")
-        )
-
     lines = [
         "",
         "| Limit | Default | Counts |",
         "|---|---|---|",
         *(f"| `{limit.name}` | {limit.default:.12g} | {limit.meaning} |" for limit in kind.limits),
         "",
-        "| Cause | Meaning | Alerts |",
-        "|---|---|---|",
-        *(f"| `{cause}` | {meaning} | {alert(cause)} |" for cause, meaning in kind.causes.items()),
+        *(f"- Cause `{cause}`: {meaning}" for cause, meaning in kind.causes.items()),
         "",
     ]
     return "".join(f"{line}\n" for line in lines)

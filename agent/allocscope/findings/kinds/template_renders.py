@@ -21,6 +21,23 @@ _FIRST_RENDERS = 50
 _LOOP_FIXED = (1, 9, 7)
 _TEMPLATE_ROUTES = ("/v1/kv/", "/v1/health/", "/v1/catalog/", "opaque")
 _STEADIER = 'Give the templates a wait block, such as min = "10s", or have them read fewer and steadier keys.'
+_UNSEEN = "No change in Consul was seen to account for this."
+_BUG = "Before Nomad 1.9.7, a task with several templates can render them for ever after one change."
+_UPGRADE = (
+    "Upgrade the client to Nomad 1.9.7 or later. Until then, merge the task's templates into one, and replace"
+    " the allocation with 'nomad alloc stop'."
+)
+_ADVICE = {
+    "changes": Advice(
+        "Consul keeps reporting changes to the agent, probably in what these templates read.", _STEADIER
+    ),
+    "loop": Advice(f"{_UNSEEN} It is probably a loop. {_BUG}", _UPGRADE),
+    "unknown": Advice(
+        f"{_UNSEEN} Possibly the templates read Nomad variables, Nomad services or Vault secrets that keep"
+        " changing.",
+        _STEADIER,
+    ),
+}
 
 
 def _answers(window: Window) -> float | None:
@@ -66,24 +83,17 @@ def rule(inquiry: Inquiry) -> Finding | None:
     if not (renders := inquiry.heeded(renders | (_steady(window) if looping else {}))):
         return None
     total = sum(renders.values())
-    if changing:
-        cause, advice = "changes", Advice("What the templates read from Consul keeps changing.", _STEADIER)
+    cause = "changes" if changing else "loop" if looping else "unknown"
+    advice = [_ADVICE[cause]]
+    # Consul's answers do not say whom they are for, so another job's changes can hide a loop.
+    if changing and client_lacks(window, _LOOP_FIXED):
+        advice.append(Advice(f"Or it is a loop. {_BUG}", _UPGRADE))
     elif looping:
-        cause = "loop"
-        advice = Advice(
-            f"No change in Consul accounts for this. {spelled(window.nomad_versions[0])} has a bug by which"
-            " a task"
-            " with several templates renders them for ever after one change, and this is probably it.",
-            "Upgrade the client to Nomad 1.9.7 or later. Until then, merge the task's templates into fewer,"
-            " and replace the allocation with 'nomad alloc stop'.",
-        )
-    else:
-        cause = "unknown"
-        advice = Advice(
-            "No change in Consul accounts for this. Possibly the templates read Nomad variables, Nomad"
-            " services or Vault secrets that keep changing.",
-            _STEADIER,
-        )
+        advice = [
+            advice[0]._replace(
+                cause=f"{advice[0].cause} This client runs {spelled(window.nomad_versions[0])}."
+            )
+        ]
     culprits = inquiry.rank(renders, lambda of: count(of(renders), "render"))
     agent = window.rate(metrics.CPU_SECONDS, node=True).where(role="agent").total()
     return Finding(
@@ -93,7 +103,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         f"{who(culprits)} makes Nomad render its templates again and again.",
         f"The agent renders {number(total / window.seconds)} templates a second for"
         f" {count(len(renders), 'task')}.",
-        [advice],
+        advice,
         culprits,
         [f"The agent uses {of_a_core(agent)}"] * bool(agent),
     )
