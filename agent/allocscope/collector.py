@@ -201,7 +201,14 @@ class Collector:
         return Holdings(self.registry, SharedPages(usage.list_address_spaces, cgroup_use))
 
     def _name_processes(self) -> None:
+        agents = self._owners.agent_pids()
         self._supervisor.run("owners", "name new processes", self._owners.name_new_processes)
+        if self._owners.agent_pids() != agents:
+            self._keep_up()
+
+    def _keep_up(self) -> None:
+        for name, signal in self.signals.items():
+            self._supervisor.run(name, "keep up", signal.tick)
 
     def _follow_nomad(self) -> None:
         def update() -> None:
@@ -213,8 +220,7 @@ class Collector:
         self._supervisor.run("inventory", "follow Nomad", update)
 
     def _tick(self, now: float) -> None:
-        for name, signal in self.signals.items():
-            self._supervisor.run(name, "keep up", signal.tick)
+        self._keep_up()
         if self.history.schedule.wants_reading(now):
             self._read()
         else:

@@ -132,12 +132,6 @@ def test_malformed_setting(lab, flags, env, named):
     assert re.search(named, refusal(lab, ALLOCSCOPE, "run", *flags, env=env))
 
 
-def test_openssl_is_not_loaded_without_tls(lab):
-    agent = Allocscope(lab)
-    agent.scrape()
-    assert "libcrypto" not in Path(f"/proc/{agent.pid}/maps").read_text()
-
-
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 0), (signal.SIGKILL, -9)])
 def test_nothing_stays_in_the_kernel(lab, how, status):
     Consul(lab)

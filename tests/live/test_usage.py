@@ -200,7 +200,9 @@ def test_levels_leave_out_allocations_and_then_jobs(host):
     assert (
         "alloc_id=" not in by_job.text and by_job.sum("job_proc_scans_total", nomad_job=puppet.job["ID"]) == 2
     )
-    assert "alloc_id=" not in by_node.text and "nomad_job=" not in by_node.text
+    assert "alloc_id=" not in by_node.text
+    # A finding names its culprit at every level.
+    assert {name for name in by_node.samples if "nomad_job" in by_node.select(name)[0].labels} <= {"finding"}
     assert (
         len({scrape.value("node_proc_scans_total", role="task") for scrape in (by_alloc, by_job, by_node)})
         == 1

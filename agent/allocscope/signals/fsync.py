@@ -32,6 +32,8 @@ _TRACEPOINTS = ("every_exit", "every_entry")
 _WRITES_BY_FENTRY = "spare_writes"
 # A file there is mapped through the file system below, where the probe does not look.
 _OVERLAY = "overlay"
+# How long a new agent may take to open its database. One in dev mode never does.
+_STARTING_SECONDS = 15
 
 
 class Fsync(CountingProbe):
@@ -50,7 +52,9 @@ class Fsync(CountingProbe):
         # Whether each driver whose events are attached tells when a sync ends.
         self._timed: dict[str, bool] = {}
         self._storage: dict[str, str] = {}
-        self._saw_untimed = False
+        self._saw_untimed = self._tracing = False
+        # Until when each agent may still be about to open its database.
+        self._starting = dict.fromkeys(self.owners.agent_pids(), 0.0)
         if self.loader.hook == "events":
             self.probe.attach("note_database")
             self._mounts = HostMounts()
@@ -106,6 +110,7 @@ class Fsync(CountingProbe):
                 continue
             if owner.role == "agent":
                 kinds.add(file_systems.driver_of(c_string(kind)))
+                self._starting[self.registry.identities[holder].pid] = 0
             else:
                 self._databases.delete(key)
         return kinds
@@ -134,11 +139,21 @@ class Fsync(CountingProbe):
             return f"{self._storage[min(unseen)]} is on {min(unseen)}, which has no event for a sync"
         return ""
 
+    def _agent_is_starting(self) -> bool:
+        """Its first commits follow the opening of state.db too closely to fall back only then."""
+        now = self.ledger.clock()
+        self._starting = {
+            pid: self._starting.get(pid, now + _STARTING_SECONDS) for pid in self.owners.agent_pids()
+        }
+        return any(now < until for until in self._starting.values())
+
     def _trace_calls(self, reason: str) -> None:
-        if reason and not self.fallback:
+        wanted = self._agent_is_starting() or bool(reason)
+        if wanted and not self._tracing:
             self.probe.attach(*_TRACEPOINTS)
-        elif self.fallback and not reason:
+        elif self._tracing and not wanted:
             self.probe.detach(*reversed(_TRACEPOINTS))
+        self._tracing = wanted
         self.fall_back(reason, "tracepoint" if reason else "events")
 
     def _watch_writes(self, wanted: bool) -> None:

@@ -47,7 +47,7 @@ class Signal:
         raise NotImplementedError
 
     def tick(self) -> None:
-        """Called every second, for what cannot wait for a reading."""
+        """Called every second and when a Nomad agent starts, for what cannot wait for a reading."""
 
     def fall_back(self, reason: str, hook: str) -> None:
         """Report a change of hook. With no reason, it is the cheap one again."""
