@@ -1,5 +1,7 @@
 """What the running agent learns from a real state.db."""
 
+import pytest
+
 from tests.lab import jobs, truth
 from tests.lab.agent import Allocscope
 from tests.lab.nomad import Cluster
@@ -8,6 +10,7 @@ from tests.lab.support import eventually
 REWRITES = "statedb_alloc_rewrites_total"
 
 
+@pytest.mark.slow
 def test_idle_client_shows_only_alloc_rewrites_and_a_crash_loop_leads_the_task_ones(lab):
     cluster = Cluster(lab, drivers=("raw_exec",))
     # Nomad's minutely snapshot rewrites a value only if a map comes out in a new order. One has few orders.

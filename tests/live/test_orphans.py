@@ -10,6 +10,7 @@ from tests.lab.host import Host
 from tests.lab.puppet import Puppet, run_puppet
 
 
+@pytest.mark.slow
 def test_survivors_become_orphans_and_live_tasks_do_not(lab):
     host = Host(lab, user="nobody", drivers=("raw_exec",))
     cluster = host.cluster
