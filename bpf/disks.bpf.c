@@ -59,7 +59,7 @@ int count_append(u64 *context)
 		return 0;
 	u32 device = LOAD(LOAD(inode->i_sb)->s_dev);
 	if (bpf_map_lookup_elem(&watched_disks, &device))
-		add(row_of(owner_of(bpf_get_current_task_btf()), 0), APPENDED,
+		add(row_of(usage_owner_of(bpf_get_current_task_btf()), 0), APPENDED,
 		    (end - (start > before ? start : before)) << settings.page_shift);
 	return 0;
 }

@@ -68,8 +68,7 @@ class ShellTask:
         wanted = "" if cgroups.is_unified() else controller
         lines = [line.split(":", 2) for line in Path(f"/proc/{self.pid}/cgroup").read_text().splitlines()]
         [path] = [path for _, names, path in lines if wanted in names.split(",")]
-        # crun puts the processes one level below the container's own cgroup.
-        return cgroups.ROOT / wanted / path.lstrip("/").removesuffix("/container")
+        return cgroups.ROOT / wanted / path.lstrip("/")
 
     def pids(self):
         return cgroups.pids([self.cgroup("memory")])
@@ -121,7 +120,8 @@ def assert_memory_is_the_cgroups(task):
         served = {name: task.value(scrape, f"task_memory_{name}_bytes") for name in expected}
         assert served == pytest.approx(expected, abs=MB / 4)
         assert served["unreclaimable"] > 8 * MB and served["cache"] > 5 * MB and served["shared"] > MB / 4
-        assert task.value(scrape, "task_memory_limit_bytes") == LIMIT_MB * MB
+        limit = int((task.cgroup("memory") / ("memory.max" if v2 else "memory.limit_in_bytes")).read_text())
+        assert task.value(scrape, "task_memory_limit_bytes") == limit == LIMIT_MB * MB
         assert sum(int(truth.status(pid)["RssAnon"]) for pid in task.pids()) * 1024 > 40 * MB
         once = proportional_bytes(task.pids(), "Pss_Anon")
         assert scrape.value("memory_anon_bytes", **task.owner) == pytest.approx(once, abs=MB)

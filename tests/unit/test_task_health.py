@@ -60,7 +60,7 @@ def test_a_cgroup_that_has_gone_gives_no_figure(tmp_path):
         (f"/nomad/web.v2-{ALLOC}", "", False),
         (f"/docker/{NOMADS_CONTAINER}/docker/{CONTAINER}", "", False),
         (f"/system.slice/docker-{CONTAINER}.scope", "/init.scope", False),
-        (f"/nomad.slice/libpod-{CONTAINER}.scope", "/container", False),
+        (f"/nomad.slice/libpod-{CONTAINER}.scope/container", "/init.scope", False),
         (None, "/", True),
         (None, "/nomad", True),
         (None, "/system.slice/nomad.service", True),

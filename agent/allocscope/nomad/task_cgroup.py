@@ -6,7 +6,8 @@ from allocscope.nomad.paths import ALLOC_ID
 
 # Before 1.7, on cgroup v1, Nomad names an exec task's cgroup with a random id.
 _RANDOM = re.compile(rf".*/nomad/{ALLOC_ID}(?=/|$)")
-_CONTAINER = re.compile(r".*/(?:[\w-]+[-:])?[0-9a-f]{64}(?:\.scope)?(?=/|$)")
+# crun puts the processes, and the limits, one level below the scope that systemd makes.
+_CONTAINER = re.compile(r".*/(?:[\w-]+[-:])?[0-9a-f]{64}(?:\.scope(?:/container)?)?(?=/|$)")
 
 
 def own_cgroup(path: str, alloc_id: str, task: str, *, has_executor: bool) -> str | None:

@@ -64,17 +64,7 @@ class Disks(CountingProbe):
 
     def read(self) -> None:
         super().read()
-        agents, now = self.owners.agent_pids(), self.ledger.clock()
-        if agents != self._agents:
-            self._agents, self._agents_changed = agents, now
-        # A client opens its state a little after it has started.
-        found = (
-            len({directory for directory, _ in self._disks}) == 2 and self._searched > self._agents_changed
-        )
-        if (
-            not found and now - self._agents_changed < _SEARCH_SECONDS
-        ) or now - self._searched >= _SEARCH_SECONDS:
-            self._searched = now
+        if self._is_search_due():
             self._search()
         self._read_room()
         stats = {
@@ -93,7 +83,18 @@ class Disks(CountingProbe):
             return {}
         return {metrics.DISK_APPENDED: "the allocations' filesystem does not lie on one block device"}
 
+    def _is_search_due(self) -> bool:
+        agents, now = self.owners.agent_pids(), self.ledger.clock()
+        if agents != self._agents:
+            self._agents, self._agents_changed = agents, now
+            return True
+        # A client makes its directories a little after it has started.
+        is_starting = now - self._agents_changed < _SEARCH_SECONDS
+        lacks_one = {directory for directory, _ in self._disks} != {"alloc", "state"}
+        return (is_starting and lacks_one) or now - self._searched >= _SEARCH_SECONDS
+
     def _search(self) -> None:
+        self._searched = self.ledger.clock()
         logmons = [
             identity.pid
             for identity in self.registry.identities.values()
