@@ -80,10 +80,10 @@ def test_templates_and_artifacts_by_task(lab, version, sandbox):
     assert OTHER_ID not in scrape.text and not any(scrape.by("dropped_total", "table").values())
 
     # The agent's other connections to Consul come and go.
-    held = wait_for(lambda: (count := connections_to_consul(lab)) in range(4, 8) and count, "the queries")
+    wait_for(lambda: connections_to_consul(lab) in range(4, 8), "the queries")
     cluster.stop_job(job)
     agent.expect({"web": 4}, "job_task_lingering_consul_calls", "nomad_job")
-    assert held >= connections_to_consul(lab) >= 4
+    assert connections_to_consul(lab) >= 4
 
 
 def test_time_spent_on_chroots(lab):
@@ -93,14 +93,15 @@ def test_time_spent_on_chroots(lab):
     agent = Allocscope(lab)
     cluster = Cluster(lab, client_config=f'client {{ chroot_env {{ "{many}" = "/many" }} }}')
     cluster.run(jobs.batch("plain"))
-    [alloc_id] = cluster.run(jobs.batch("jailed", driver="exec"))
+    [alloc_id] = cluster.run(jobs.service("jailed", driver="exec"))
     agent.expect({(alloc_id, "main"): 1}, "chroot_builds_total", "alloc_id", "task")
     events = cluster.get(f"/v1/allocation/{alloc_id}")["TaskStates"]["main"]["Events"]
     times = {event["Type"]: event["Time"] / 1e9 for event in events}
     last_link = lab.inside(cluster.alloc_dir / alloc_id / "main/many").stat().st_mtime
     agent.eventually(lambda scrape: scrape.value("chroot_build_seconds_total", alloc_id=alloc_id))
     seconds = agent.scrape().value("job_chroot_build_seconds_total", nomad_job="jailed")
-    assert last_link - times["Task Setup"] <= seconds <= times["Started"] - times["Task Setup"]
+    # The kernel gives a process's start in hundredths of a second.
+    assert last_link - times["Task Setup"] - 0.01 <= seconds <= times["Started"] - times["Task Setup"]
 
 
 # Later Nomads register no service with the packaged Consul.

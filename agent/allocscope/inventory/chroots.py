@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from allocscope.attribution.registry import Registry
 from allocscope.model.metrics import CHROOT_BUILDS, CHROOT_SECONDS
 from allocscope.model.owner import Owner
+from allocscope.nomad.agents import start_time
 from allocscope.nomad.allocation import Allocation
 
 
@@ -46,5 +47,7 @@ class Chroots:
                 owner = identity.owner._replace(role="agent")
                 if begun_at := self._builds.get(owner):
                     self._builds[owner] = None
-                    seconds = max(identity.born + offset - begun_at, 0)
+                    # On a busy host we hear of the logger late, but it may have gone by now.
+                    heard_at = identity.born + offset
+                    seconds = max(min(start_time(identity.pid) or heard_at, heard_at) - begun_at, 0)
                     self._ledger.charge(CHROOT_SECONDS, owner, round(seconds * CHROOT_SECONDS.scale))
