@@ -150,7 +150,8 @@ def _files_at_limit(inquiry: Inquiry) -> _Leak:
 
 def _growing(inquiry: Inquiry, cause: str) -> _Leak:
     window, metric = inquiry.window, _COUNTED[cause]
-    pace = _pace(window, metric, inquiry.limit(COUNT))
+    # Two readings cannot tell steady growth from one jump.
+    pace = _pace(window, metric, inquiry.limit(COUNT)) if len(window.samples) > 2 else {}
     # Nomad, Consul, the runtime and monitoring agents rightly grow with the tasks that arrive.
     arrivals = window.increase(metrics.TASK_STARTS, node=True).total()
     restarted = {AGENT} if pace and agent_events(window) else set()
