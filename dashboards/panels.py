@@ -60,7 +60,7 @@ _LABELS: dict[str, tuple[str, int | None]] = {
     "severity": ("Severity", 90),
     "kind": ("Finding", 185),
     "what": ("What, and why", None),
-    "who": ("Who", 130),
+    "who": ("Who", 150),
     "node_id": ("Node ID", 310),
 }
 _ROW_LINKS = {"instance": links.ROW_TO_NODE, "nomad_job": links.ROW_TO_JOB}

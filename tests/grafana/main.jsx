@@ -50,9 +50,10 @@ function describe(panel) {
     error: resultOf(panel).error?.message,
     text: element.innerText.replace(panel.state.title, "").trim(),
     clipped: [
-      ...texts(every("h2, [role=columnheader], [role=gridcell]").filter(anyOverflows)),
+      ...texts(every("h2, [role=columnheader]").filter(anyOverflows)),
       ...every("[role=grid]").filter(overflows).map(() => "the last columns"),
     ],
+    clipped_cells: texts(every("[role=gridcell]").filter(anyOverflows)),
     rows: every("[role=row]:has([role=gridcell])").map((row) =>
       Object.fromEntries(texts([...row.children]).map((text, column) => [headings[column], text])),
     ),

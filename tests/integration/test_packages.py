@@ -204,7 +204,8 @@ def test_the_system_job_runs_in_any_node_pool_with_a_token_and_mutual_tls(lab, p
     def it_measures_itself_and_reaches_nomad():
         scrape = Scrape(lab.http("http://127.0.0.1:14646/metrics").decode())
         assert_probes_up(scrape)
-        assert scrape.sum("probe_up", probe="evals") == 1, cluster.output(alloc_id, "allocscope", "stderr")
+        # Only the API tells of the servers.
+        assert scrape.sum("servers") == 1, cluster.output(alloc_id, "allocscope", "stderr")
         assert scrape.sum("cpu_seconds_total", role="task", alloc_id=alloc_id, task="allocscope") > 0
 
     eventually(it_measures_itself_and_reaches_nomad, timeout=45)

@@ -61,6 +61,7 @@ class Panel(NamedTuple):
     error: str | None
     text: str
     clipped: list[str]
+    clipped_cells: list[str]
     # Of a table: each cell's text by its heading.
     rows: list[dict[str, str]]
     links: list[list[str]]
@@ -171,12 +172,14 @@ class Screen:
         }
 
 
-def assert_drawn_well(screen):
+def assert_drawn_well(screen, *, whole_cells=True):
+    """On a real host, cells hold the names of whatever else runs there, which can be of any width."""
     assert not screen.crashes
     assert not [variable for variable in screen.variables.values() if variable.get("error")]
     for panel in screen.panels:
         assert not panel.error, panel
         assert not panel.clipped, panel
+        assert not (whole_cells and panel.clipped_cells), panel
         assert panel.text and "No data" not in panel.text and "unexpected error" not in panel.text, panel
 
 

@@ -28,7 +28,7 @@ def main():
                 ("node", {}),
                 ("job", {"nomad_job": demo.jobs["proc-scans"]["ID"]}),
             ):
-                assert_drawn_well(screen.show(name, **chosen))
+                assert_drawn_well(screen.show(name, **chosen), whole_cells=False)
                 screen.photograph(CHECKOUT / f"docs/{name}.png")
                 print(f"docs/{name}.png")
 

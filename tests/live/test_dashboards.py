@@ -21,10 +21,12 @@ def screen(demo, browser):
 
 
 def test_every_panel_is_drawn_and_every_link_leads_somewhere(demo, screen):
-    assert_drawn_well(screen.show("fleet").open_rows())
+    assert_drawn_well(screen.show("fleet").open_rows(), whole_cells=False)
     assert_links_lead_somewhere(screen)
-    assert_drawn_well(screen.show("job", nomad_job=demo.jobs["proc-scans"]["ID"]).open_rows())
-    assert_drawn_well(screen.show("node").open_rows())
+    assert_drawn_well(
+        screen.show("job", nomad_job=demo.jobs["proc-scans"]["ID"]).open_rows(), whole_cells=False
+    )
+    assert_drawn_well(screen.show("node").open_rows(), whole_cells=False)
     assert [panel.title for panel in screen.panels if panel.text == "Unknown"] == []
 
 
