@@ -28,4 +28,4 @@ def test_command_finds_every_load(capfd):
     for kind in demo_command.STORIES:
         assert re.search(rf"[A-Z]+ {kind}$", findings, re.MULTILINE)
     assert "transcoder" in table
-    assert "debug-dump floods its logs" in past and "log-flood" not in findings
+    assert "debug-dump floods its logs" in past and "floods its logs" not in findings
