@@ -74,6 +74,7 @@ class Collector:
         self._enabled = [name for name in SIGNALS if name in settings.collectors]
         self.signals: dict[str, Signal] = {}
         self._dropped: dict[str, int] = {}
+        self._missed_runs = 0
         self._last_sweep = self._last_trim = self.last_tick = time.monotonic()
         with contextlib.ExitStack() as cleanup:
             self._inventory = Inventory(
@@ -265,6 +266,7 @@ class Collector:
                 self._supervisor.run(name, "forget owners", partial(signal.forget, retired))
         self._owners.starts.expire()
         self.ledger.expire()
+        self._missed_runs = self.loader.missed_runs()
 
     def _publish_health(self) -> None:
         ledger, supervisor, probes = self.ledger, self._supervisor, self.probes
@@ -284,7 +286,7 @@ class Collector:
         ledger.withheld = {metric for metric in metrics.TABLE if metric.probe in down} | unmeasured.keys()
 
     def _count_losses(self) -> None:
-        for table, total in self.loader.losses().items():
+        for table, total in (self.loader.losses() | {"hook_runs": self._missed_runs}).items():
             self.ledger.drop(table, total - self._dropped.get(table, 0))
             self._dropped[table] = total
 

@@ -1,5 +1,6 @@
 """The ledger in Prometheus's text format."""
 
+import functools
 import os
 import resource
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ _PROCESS_HELP = {
 }
 
 
+@functools.cache
 def _header(name: str, kind: str, text: str) -> bytes:
     return f"# HELP {name} {text}\n# TYPE {name} {kind}\n".encode()
 

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,7 @@ class BpfObject:
         self.programs = self._members(library.bpf_object__next_program, library.bpf_program__name)
         self.maps = self._members(library.bpf_object__next_map, library.bpf_map__name)
         self._links: dict[str, list[int]] = {}
+        self._opened: dict[str, Map] = {}
         self._rings: list[tuple[int, object]] = []
 
     def _members(
@@ -120,7 +122,13 @@ class BpfObject:
         status(libbpf().bpf_object__load(self._handle), f"load the {self.name} probe")
 
     def map(self, name: str) -> Map:
-        return Map(self.maps[name], name)
+        if name not in self._opened:
+            self._opened[name] = Map(self.maps[name], name)
+        return self._opened[name]
+
+    def counter(self, name: str) -> int:
+        """The value of a COUNTER of bpf/abi.h."""
+        return int.from_bytes(self.map(name).get(bytes(4)) or b"", sys.byteorder)
 
     def program_fd(self, program: str) -> int:
         return status(libbpf().bpf_program__fd(self.programs[program]), f"find {program}")

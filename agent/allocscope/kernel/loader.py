@@ -6,7 +6,6 @@ from typing import Literal
 
 from allocscope.kernel.bpf import BpfObject, Map
 from allocscope.kernel.features import find_features, function_ids
-from allocscope.kernel.layouts import U32, U64
 from allocscope.kernel.libbpf import BpfError
 
 log = logging.getLogger(__name__)
@@ -58,13 +57,17 @@ class Loader:
 
     def losses(self) -> dict[str, int]:
         """What the probes could not count so far, by the `table` label of dropped_total."""
-        lost = {"hook_runs": sum(probe.missed_runs() for probe in self.objects)}
+        lost = {}
         for probe in self.objects:
             for name in probe.maps:
                 if name.startswith(_LOST):
                     table = probe.name if name == "lost_rows" else name.removeprefix(_LOST)
-                    lost[table] = U64.unpack(probe.map(name).get(U32.pack(0)) or b"")[0]
+                    lost[table] = probe.counter(name)
         return lost
+
+    def missed_runs(self) -> int:
+        """This asks about each program, so it is too dear for every reading."""
+        return sum(probe.missed_runs() for probe in self.objects)
 
     def unload(self, probe: BpfObject) -> None:
         self.objects.remove(probe)

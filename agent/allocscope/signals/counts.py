@@ -39,7 +39,8 @@ class CountingProbe(Signal):
         raise NotImplementedError
 
     def read(self) -> None:
-        for table in (self._table, self._spill):
+        has_spilled = self.probe.counter("lost_rows")
+        for table in (self._table, self._spill) if has_spilled else (self._table,):
             keys, values = table.dump()
             self._rows.update(zip(integers(keys, U64), self._row.iter_unpack(values), strict=True))
 
