@@ -152,13 +152,11 @@ def grow(cluster, allocations, running):
         cluster.run(job, timeout=300)
 
 
-def compare_more(lab, agent, cluster, total, periods):
+def compare_more(lab, agent, cluster):
     views = [sys.executable, "-m", "tests.bench.views", f"--agent={agent.url}"]
     subprocess.run(lab.command(views, cwd=CHECKOUT), check=True)
     print()
     agent.stop()
-    nomads = nomads_own_metrics(lab, cluster, periods)
-    print_table(HEADING, row("Total CPU, of a core", "%", total, "Nomad's own metrics", nomads))
     hooks.report(hooks.measure(lab, 3, hooks.TOOLS, hooks.OPERATIONS))
     print_table(["Command, with no agent", "Time"], *commands.rows(lab, commands.probing_commands(cluster)))
 
@@ -175,7 +173,7 @@ def main():
     parser.add_argument(
         "--more",
         action="store_true",
-        help="also Nomad's own metrics, the hooks and the commands at each size",
+        help="also the hooks and the commands at each size",
     )
     args = parser.parse_args()
     with Lab(memory_mb=14_000) as lab:
@@ -185,7 +183,9 @@ def main():
             with Allocscope(lab) as agent:
                 total = compare(lab, agent, allocations, args.periods)
                 if args.more:
-                    compare_more(lab, agent, cluster, total, args.periods)
+                    compare_more(lab, agent, cluster)
+        nomads = nomads_own_metrics(lab, cluster, args.periods)
+        print_table(HEADING, row("Total CPU, of a core", "%", total, "Nomad's own metrics", nomads))
 
 
 if __name__ == "__main__":
