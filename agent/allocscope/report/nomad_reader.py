@@ -13,6 +13,7 @@ import msgspec
 
 from allocscope.errors import UserError
 from allocscope.model.metrics import RESTART_LOOP_SECONDS, RESTART_LOOP_STARTS
+from allocscope.nomad.allocation import parent_job
 from allocscope.nomad.api import ApiError, Client, Forbidden, NotFound, Settings, Unreachable, segment
 from allocscope.report import nomad_replies as replies
 from allocscope.report.cluster import Cluster, Group, GroupKey, Life, Node, Placement, TaskSpec, host_key
@@ -81,7 +82,7 @@ class _Reader:
         for stub in sorted(stubs, key=lambda stub: bool(stub.ParentID)):
             if stub.Stop or (stub.ParentID and stub.Status == "dead"):
                 continue
-            root = cluster.root(stub.namespace, stub.ParentID or stub.ID)
+            root = cluster.root(stub.namespace, parent_job(stub.ID, stub.ParentID))
             namespaces.add(stub.namespace)
             names |= {root, stub.Name}
             if filters.admits(stub.namespace, root, stub.Name, stub.Type):
