@@ -129,7 +129,7 @@ def cached_blocks():
 
     # One level down, where it is not taken for a program and copied into the guests.
     (programs.CACHE / "fleet-backfill").mkdir(parents=True, exist_ok=True)
-    return programs._cached(f"fleet-backfill/{key}", fill) / "data"
+    return programs.cached(f"fleet-backfill/{key}", fill) / "data"
 
 
 def cpu_seconds(pid):

@@ -219,7 +219,7 @@ def test_prometheus_discovers_the_system_job_in_consul(lab, packages, monkeypatc
     run_system_job(lab, Cluster(lab, "1.6.3", drivers=("raw_exec",)), packages)
     sample = yaml.safe_load((CHECKOUT / "dashboards/prometheus/scrape-consul.yaml").read_text())
     # Debian builds Prometheus without Consul discovery.
-    monkeypatch.setattr(programs, "prometheus", lambda: programs._from_conda("prometheus", "2.34.0"))
+    monkeypatch.setattr(programs, "prometheus", lambda: programs.from_conda("prometheus", "2.34.0"))
     prometheus = Prometheus(lab, sample["scrape_configs"])
     wait_for(lambda: prometheus.query("allocscope_build_info"), "Prometheus to find the agent")
 

@@ -48,7 +48,7 @@ def test_static_targets(lab, exporter):
 
 def test_consul_discovery(lab, exporter, monkeypatch):
     # Debian builds Prometheus without Consul discovery.
-    monkeypatch.setattr(programs, "prometheus", lambda: programs._from_conda("prometheus", "2.34.0"))
+    monkeypatch.setattr(programs, "prometheus", lambda: programs.from_conda("prometheus", "2.34.0"))
     programs.prometheus()
     consul = Consul(lab)
     for name in ("allocscope", "another"):

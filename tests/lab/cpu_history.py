@@ -55,7 +55,7 @@ def blocks(groups, scrape_seconds):
     # One level down, as the guest gets a copy of everything at the top of the cache.
     (programs.CACHE / "cpu-history").mkdir(parents=True, exist_ok=True)
     name = f"cpu-history/{groups}x{COUNT}-{DAYS}d-{scrape_seconds}s-memory"
-    return programs._cached(name, lambda directory: _record(groups, scrape_seconds, directory))
+    return programs.cached(name, lambda directory: _record(groups, scrape_seconds, directory))
 
 
 def serve(lab, groups, scrape_seconds):

@@ -24,7 +24,7 @@ def _digest(paths):
 
 def bundle():
     """The directory of the bundled harness. It holds code under the AGPL, so it stays out of the checkout."""
-    tools = programs._from_conda("nodejs", NODE_VERSION).parent
+    tools = programs.from_conda("nodejs", NODE_VERSION).parent
     manifests = [HARNESS / name for name in ("package.json", "package-lock.json", ".npmrc")]
     sources = list(HARNESS.glob("*.*js")) + list(HARNESS.glob("*.js*"))
 
@@ -41,12 +41,12 @@ def bundle():
 
     # One level down, where these are not taken for programs and copied into the guests.
     (programs.CACHE / "grafana").mkdir(parents=True, exist_ok=True)
-    packages = programs._cached(
+    packages = programs.cached(
         f"grafana/packages-{_digest(manifests)}",
         lambda directory: run(directory, manifests, "npm", "ci", "--ignore-scripts"),
     )
     return (
-        programs._cached(
+        programs.cached(
             f"grafana/{packages.name}/{_digest(sources)}",
             lambda directory: run(directory, sources, "node", "build.mjs"),
         )

@@ -20,15 +20,15 @@ OLDEST_NOMAD, NEWEST_NOMAD = NOMAD_VERSIONS[0], NOMAD_VERSIONS[-1]
 
 
 def nomad(version=NEWEST_NOMAD):
-    return _from_conda("nomad", version)
+    return from_conda("nomad", version)
 
 
 def consul(version="1.7.3"):
-    return _from_conda("consul", version)
+    return from_conda("consul", version)
 
 
 def podman_driver():
-    return _from_conda("nomad-driver-podman", "0.5.2")
+    return from_conda("nomad-driver-podman", "0.5.2")
 
 
 def prometheus():
@@ -67,7 +67,7 @@ def system(name):
     raise Unavailable(f"{name} is not installed; see tests/apt-packages.txt")
 
 
-def _cached(name, fill):
+def cached(name, fill):
     """The directory `name` in the cache, which `fill` makes unless an earlier run finished it."""
     directory = CACHE / name
     finished = directory / ".finished"
@@ -90,7 +90,7 @@ def _cached(name, fill):
     return directory
 
 
-def _from_conda(name, version):
+def from_conda(name, version):
     async def install(directory):
         import rattler
 
@@ -106,7 +106,7 @@ def _from_conda(name, version):
         with ThreadPoolExecutor(1) as pool:
             pool.submit(asyncio.run, install(directory)).result()
 
-    return _cached(f"{name}-{version}", fill) / "bin" / name
+    return cached(f"{name}-{version}", fill) / "bin" / name
 
 
 def _from_debian(package, program, suite=None):
@@ -139,7 +139,7 @@ def _from_debian(package, program, suite=None):
             launcher.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH="{libraries}" exec "{binary}" "$@"\n')
             launcher.chmod(0o755)
 
-    return _cached(package, unpack) / "launch" / program
+    return cached(package, unpack) / "launch" / program
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from allocscope.collector import following
-from allocscope.commands.stacks.recorder import Recorder
+from allocscope.commands.stacks.recorder import StackRecorder
 from allocscope.commands.stacks.subject import Subject
 from allocscope.settings import Settings
 from tests.lab.consul import Consul
@@ -29,7 +29,7 @@ class Addresses:
 def recorder_of(lab):
     lab.take_machine_lock()
     with following(Settings(collectors=frozenset({"consul"}))) as collector:
-        yield lambda pid: Recorder(collector, Subject("", pid=pid), Addresses())
+        yield lambda pid: StackRecorder(collector, Subject("", pid=pid), Addresses())
 
 
 def totals(profile):

@@ -88,12 +88,17 @@ def test_compacting_shrinks_a_sparse_table_and_keeps_its_order(book):
     assert sys.getsizeof(table) < 1000
 
 
-def test_compacting_keeps_every_series_and_its_cells(book, monkeypatch):
-    monkeypatch.setattr("allocscope.attribution.ledger._SPARSE_BYTES_PER_ENTRY", 0)
+def test_compacting_keeps_every_series_and_its_cells(book):
     book.place({"a1": JOB})
     cell = book.cell(book.account(WEB), metrics.PROC_SCANS)
     cell.add(1)
+    series = book.owned[metrics.PROC_SCANS].owner
+    series.update(dict.fromkeys(range(1000)))
+    for key in range(1000):
+        del series[key]
+    sparse = sys.getsizeof(series)
     book.compact()
+    assert sys.getsizeof(series) < sparse
     cell.add(1)
     book.charge(metrics.PROC_SCANS, WEB, 1)
     assert levels(book) == [3, 3, 3]

@@ -7,7 +7,7 @@ from pathlib import Path
 from allocscope.collector import following
 from allocscope.commands import layout
 from allocscope.commands.stacks import profile
-from allocscope.commands.stacks.recorder import Recorder
+from allocscope.commands.stacks.recorder import StackRecorder
 from allocscope.commands.stacks.subject import current_names, find_named, find_process, parse_target
 from allocscope.commands.stacks.symbols import Symbols
 from allocscope.errors import UserError
@@ -60,7 +60,7 @@ def main(args: argparse.Namespace) -> int:
         if args.output:
             _write(args.output, "", "a")
         try:
-            recorded = Recorder(collector, subject, symbols).record(args.seconds)
+            recorded = StackRecorder(collector, subject, symbols).record(args.seconds)
         finally:
             layout.progress("")
     if args.output:

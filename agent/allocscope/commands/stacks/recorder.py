@@ -39,7 +39,7 @@ class RawStack(NamedTuple):
     kernel: bytes
 
 
-class Recorder:
+class StackRecorder:
     def __init__(self, collector: Collector, subject: Subject, symbols: Symbols) -> None:
         self._collector = collector
         self._registry = collector.registry
