@@ -9,7 +9,7 @@ BROWSER_PACKAGE := $(shell . /etc/os-release; test "$$ID" = ubuntu || echo chrom
 QUICK_TESTS := ALLOCSCOPE_REQUIRE_LIVE=1 $(VENV)/bin/pytest -q -m 'not slow' --durations=10
 
 .DEFAULT_GOAL := help
-.PHONY: help run test test-without-probes test-all lint venv system-packages demo pictures bench wheel lock clean
+.PHONY: help run test test-without-probes test-all lint venv system-packages demo pictures bench soak wheel lock clean
 
 help: ## list the targets
 	@grep -h '^[a-z-]*:.*## ' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | expand -t 14
@@ -74,6 +74,9 @@ pictures: venv ## draw the manual's pictures of the dashboards anew, from the de
 
 bench: venv ## measure the cost beside the peers (root); BENCH="scrape hooks" picks some
 	$(VENV)/bin/python -m tests.bench $(BENCH)
+
+soak: venv ## run 3,000 short allocations for half an hour, and see that totals stay exact and nothing grows (root)
+	$(VENV)/bin/python -m tests.soak $(ARGS)
 
 wheel: venv ## build the wheel, with the probes in it, into dist/
 	$(VENV)/bin/python -m build --wheel
