@@ -17,7 +17,7 @@ COMMANDS = {
     "diagnose": ("allocscope.commands.diagnose", "say what is wrong, who does it, and what helps"),
     "snapshot": ("allocscope.commands.snapshot", "save a window of history as one file, for a bug report"),
     "explain": ("allocscope.commands.explain", "show which code in a process or allocation causes the load"),
-    "report": ("allocscope.commands.report", "compare CPU used with CPU reserved, across environments"),
+    "report": ("allocscope.commands.report", "advise each task's cpu and memory, from what it has used"),
 }
 _WRITE_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -74,8 +74,8 @@ def test_each_table_that_can_overflow_has_a_row():
                 ledger.MAX_PLAIN_SERIES,
             ],
         ),
-        ("install.md", "Connections", [connections.MAX_CONNECTIONS]),
-        ("install.md", "A request", [http.MAX_HEAD_BYTES // 1024]),
+        ("security.md", "Connections", [connections.MAX_CONNECTIONS]),
+        ("security.md", "A request", [http.MAX_HEAD_BYTES // 1024]),
     ],
 )
 def test_the_stated_bounds(page, name, bounds):
@@ -93,4 +93,4 @@ def test_each_flag_is_described(command):
 
 
 def test_each_probe_is_described():
-    assert set(metrics.PROBES) <= {name for name, _ in rows("agent.md")}
+    assert set(metrics.PROBES) <= {name for name, _ in rows("commands.md")}

@@ -1,1 +1,1 @@
-"""The readings that the agent keeps, in memory and in files. docs/history.md describes the format."""
+"""The readings that the agent keeps, in memory and on disk. docs/history-format.md describes the files."""
