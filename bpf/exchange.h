@@ -1,4 +1,6 @@
-/* Follows the requests and replies of one connection. It works alike at either end. */
+/* Follows the requests and replies of one connection. It works alike at either end.
+ * A request starts at the first new byte after a final status line, so no body is taken for one.
+ */
 #pragma once
 #include "records.h"
 

@@ -116,6 +116,7 @@ INLINE void end_sync(void)
 	add(row, NANOSECONDS, duration);
 }
 
+/* Not vfs_fsync_range, which would miss calls: Debian's Linux 6.1 inlines it. */
 AT_ENTRY(fsync, begin_sync(registers))
 AT_ENTRY(fdatasync, begin_sync(registers))
 AT_EXIT(fsync, end_sync())

@@ -1,4 +1,6 @@
-/* The kernel's structures, cut down to the members that are read. Offsets come from the host's BTF. */
+/* The kernel's structures, cut down to the members that are read. Offsets come from the host's BTF.
+ * Test for members, never for types: libbpf 1.1 cannot do that without CAP_SYS_ADMIN.
+ */
 #pragma once
 #include "abi.h"
 
