@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from operator import methodcaller
 
 import pytest
 
@@ -93,15 +94,19 @@ def test_time_spent_on_chroots(lab):
     agent = Allocscope(lab)
     cluster = Cluster(lab, client_config=f'client {{ chroot_env {{ "{many}" = "/many" }} }}')
     cluster.run(jobs.batch("plain"))
-    [alloc_id] = cluster.run(jobs.service("jailed", driver="exec"))
-    agent.expect({(alloc_id, "main"): 1}, "chroot_builds_total", "alloc_id", "task")
-    events = cluster.get(f"/v1/allocation/{alloc_id}")["TaskStates"]["main"]["Events"]
-    times = {event["Type"]: event["Time"] / 1e9 for event in events}
-    last_link = lab.inside(cluster.alloc_dir / alloc_id / "main/many").stat().st_mtime
-    agent.eventually(lambda scrape: scrape.value("chroot_build_seconds_total", alloc_id=alloc_id))
-    seconds = agent.scrape().value("job_chroot_build_seconds_total", nomad_job="jailed")
-    # The kernel gives a process's start in hundredths of a second.
-    assert last_link - times["Task Setup"] - 0.01 <= seconds <= times["Started"] - times["Task Setup"]
+    built = {}
+    for name, logs in ("jailed", {}), ("without-logs", {"Disabled": True}):
+        logs = {"MaxFiles": 1, "MaxFileSizeMB": 1, **logs}
+        [alloc_id] = cluster.run(jobs.service(name, driver="exec", LogConfig=logs))
+        built[alloc_id, "main"] = 1
+        agent.expect(built, "chroot_builds_total", "alloc_id", "task")
+        events = cluster.get(f"/v1/allocation/{alloc_id}")["TaskStates"]["main"]["Events"]
+        times = {event["Type"]: event["Time"] / 1e9 for event in events}
+        last_link = lab.inside(cluster.alloc_dir / alloc_id / "main/many").stat().st_mtime
+        agent.eventually(methodcaller("value", "chroot_build_seconds_total", alloc_id=alloc_id))
+        seconds = agent.scrape().value("job_chroot_build_seconds_total", nomad_job=name)
+        # The kernel gives a process's start in hundredths of a second.
+        assert last_link - times["Task Setup"] - 0.01 <= seconds <= times["Started"] - times["Task Setup"]
 
 
 # Later Nomads register no service with the packaged Consul.

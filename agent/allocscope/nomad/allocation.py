@@ -36,6 +36,7 @@ from allocscope.nomad.wire import (
 
 JOB_TYPES = ("service", "batch", "system", "sysbatch")
 CHROOT_DRIVERS = ("exec", "java")
+Helper = Literal["logmon", "executor"]
 MAX_META_CHARACTERS = 256
 # The block whose `health_check` has the agent poll Consul for an allocation, if it does.
 HealthPoll = Literal["", "deployment", "migrate"]
@@ -55,7 +56,8 @@ class Task(NamedTuple):
     cores: int = 0
     memory_max_mib: int = 0
     driver: str = ""
-    uses_vault: bool = False
+    # The helper whose start marks the end of its chroot's build. None if a wait may come between the two.
+    after_chroot: Helper | None = "logmon"
     consul_calls: int = 0
     # It has a template that comes from a file, and so may hold calls that are not counted.
     has_template_file: bool = False
@@ -153,7 +155,7 @@ class Digester:
             sizes = cpu.CpuShares, memory.MemoryMB, len(cpu.ReservedCores or ()), max(memory.MemoryMaxMB, 0)
         else:
             sizes = (reserved.CPU, reserved.MemoryMB, 0, 0) if reserved else (0, 0, 0, 0)
-        kept = Task(task.Name, *sizes, task.Driver, task.Vault is not None)
+        kept = Task(task.Name, *sizes, task.Driver, _after_chroot(task))
         if not task.Templates:
             return kept
         watching = [each for each in task.Templates if not each.Once]
@@ -176,6 +178,15 @@ class Digester:
                 pairs = zip(values, msgspec.structs.astuple(meta), strict=True)
                 values = tuple(old if new is None else new[:MAX_META_CHARACTERS] for old, new in pairs)
         return values
+
+
+def _after_chroot(task: WireTask) -> Helper | None:
+    """Nomad's order is Vault, the logger, then artifacts, templates and Connect, and the executor last."""
+    if task.Vault is not None:
+        return None
+    if not (task.LogConfig and task.LogConfig.Disabled):
+        return "logmon"
+    return None if task.Artifacts or task.Templates or task.Kind else "executor"
 
 
 def _job_and_group(wire: WireAllocation) -> tuple[WireJob, WireGroup]:

@@ -36,10 +36,17 @@ class WireService(Struct, gc=False):
     Checks: list[Present] | None = None
 
 
+class WireLogConfig(Struct, gc=False):
+    Disabled: bool = False
+
+
 class WireTask(Struct, gc=False):
     Name: str
     Driver: str = ""
+    Kind: str = ""
     Vault: Present | None = None
+    LogConfig: WireLogConfig | None = None
+    Artifacts: list[Present] | None = None
     Templates: list[WireTemplate] | None = None
     Services: list[WireService] | None = None
 

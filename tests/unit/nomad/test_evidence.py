@@ -153,6 +153,29 @@ def test_parent_job(job_id, parent_id, expected):
     assert parent_job(job_id, parent_id) == expected
 
 
+@pytest.mark.parametrize(
+    ("task", "is_timed"),
+    [
+        ({}, True),
+        ({"Vault": {}}, False),
+        ({"Artifacts": [{}]}, False),
+        ({"Templates": [{}]}, False),
+        ({"Kind": "connect-native:web"}, False),
+    ],
+)
+def test_chroot_without_a_logger_is_timed_to_the_executor_or_has_no_time(file, start, task, is_timed):
+    host = start()
+    building = {"Type": "Task Setup", "Message": "Building Task Directory", "Time": time.time_ns()}
+    file.put(record_with(task=task | {"LogConfig": {"Disabled": True}}), "pending", events=[building])
+    file.commit()
+    host.expect({alloc_id(1): 1}, "chroot_builds_total", "alloc_id")
+    host.skip(100)
+    host.registry.name(host.registry.mint("executor"), Owner("executor", alloc_id(1), "main"))
+    scrape = host.scrape()
+    assert ("chroot_build_seconds_total" in scrape.text) == is_timed
+    assert not is_timed or scrape.value("chroot_build_seconds_total") >= 100
+
+
 def test_chroot_is_timed_from_its_event_to_the_logger(file, start):
     host = start()
     building = {"Type": "Task Setup", "Message": "Building Task Directory", "Time": time.time_ns()}
