@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("tests.lab")
 
 from tests.lab.browser import launched  # noqa: E402
 from tests.lab.sandbox import Lab, held_lock  # noqa: E402
-from tests.lab.support import SLOWDOWN, Unavailable  # noqa: E402
+from tests.lab.support import IN_GUEST, SLOWDOWN, Unavailable  # noqa: E402
 
 SKIPS_FORBIDDEN = bool(os.environ.get("CI") or os.environ.get("ALLOCSCOPE_REQUIRE_LIVE"))
 TURN = pytest.StashKey()
@@ -67,6 +67,9 @@ def pytest_runtest_makereport(item, call):
     if call.excinfo and call.excinfo.errisinstance(Unavailable) and not SKIPS_FORBIDDEN:
         report.outcome = "skipped"
         report.longrepr = (str(item.path), item.location[1] + 1, str(call.excinfo.value))
+    elif report.skipped and IN_GUEST:
+        report.outcome = "failed"
+        report.longrepr = f"{call.excinfo.value}: list it in tests/vm/live.py rather than skip it"
     elif report.failed:
         labs = [value for value in item.funcargs.values() if isinstance(value, Lab)]
         for service in (service for lab in labs if lab.directory.exists() for service in lab.services):

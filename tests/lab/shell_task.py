@@ -196,10 +196,11 @@ def assert_throttling_is_the_cgroups(task):
 
 
 def assert_pressure_is_the_cgroups(task):
-    if not cgroups.is_unified():
+    if not (cgroups.is_unified() and Path("/proc/pressure").exists()):
         scrape = task.agent.scrape()
         assert not scrape.select("task_pressure_seconds_total")
-        assert "v2" in "".join(scrape.by("unmeasured_info", "reason", metric="task_pressure_seconds_total"))
+        [reason] = scrape.by("unmeasured_info", "reason", metric="task_pressure_seconds_total")
+        assert ("PSI" if cgroups.is_unified() else "v2") in reason
         return
 
     def check(scrape):

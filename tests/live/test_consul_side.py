@@ -23,7 +23,6 @@ LEADER, KV = "/v1/status/leader", "/v1/kv/:key"
 BLOCKED = "/v1/kv/never?index=999999999&wait=5m"
 OWN, ROOT = {"consul-8500.service"}, {""}
 CAP = 12
-NEEDS_CERTIFICATES = pytest.mark.skipif(IN_GUEST, reason="the guest cannot make certificates")
 TOO_MANY = b"Your IP is issuing too many concurrent connections, please rate limit your calls\n"
 REFUSAL = (
     b"HTTP/1.1 429 Too Many Requests\r\nContent-Type: text/plain\r\nContent-Length: %d\r\n"
@@ -309,7 +308,7 @@ def test_abandoned_queries_fill_the_cap_and_others_are_refused(lab):
     agent.expect(0, "node_consul_held_connections")
 
 
-@pytest.mark.parametrize("tls", [False, pytest.param(True, marks=NEEDS_CERTIFICATES)], ids=["plain", "TLS"])
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "TLS"])
 def test_a_later_consul_refuses_with_a_429(lab, tls):
     StandIn(lab)
     agent, puppet = Allocscope(lab), spawn_puppet(lab)

@@ -9,9 +9,7 @@ from tests.lab.agent import Allocscope
 from tests.lab.consul import Router, SecureConsul
 from tests.lab.nomad import Cluster
 from tests.lab.puppet import spawn_puppet
-from tests.lab.support import IN_GUEST, wait_for
-
-pytestmark = pytest.mark.skipif(IN_GUEST, reason="the guest cannot make certificates")
+from tests.lab.support import wait_for
 
 ESTIMATE = "consul_tls_exchanges_estimated_total"
 CALLS = """

@@ -14,8 +14,6 @@ from tests.lab.consul import SecureConsul
 from tests.lab.nomad import Cluster
 from tests.lab.support import Unavailable, wait_for
 
-pytestmark = pytest.mark.skipif(bool(os.environ.get("ALLOCSCOPE_GUEST")), reason="the guest has no BCC")
-
 FORKS = """
 import os, time
 while True:
