@@ -1,5 +1,6 @@
 """Sums what the signals charge, at the owner, job and node levels; bounds and expires the series."""
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -16,6 +17,8 @@ MAX_JOB_SERIES = 50_000
 MAX_NODE_SERIES_OF_A_METRIC = 5_000
 MAX_PLAIN_SERIES = 20_000
 _SPARSE_BYTES_PER_ENTRY = 200
+# Each reading sets the same few plain series again.
+_plain_key = functools.lru_cache(256)(label_text)
 
 # Rendered labels to value. Plain dicts of integers keep a series near 100 bytes and let C code render them.
 Series = dict[bytes, int]
@@ -33,7 +36,7 @@ def _shrink(*tables: dict[Any, Any]) -> None:
 class Sums:
     """One owned metric at its three levels."""
 
-    __slots__ = ("cells", "job", "job_cells", "metric", "node", "owner")
+    __slots__ = ("cells", "edition", "job", "job_cells", "metric", "node", "owner")
 
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
@@ -43,6 +46,8 @@ class Sums:
         self.node: Series = {}
         # How many cells have added to each job's series and have not been released.
         self.job_cells: dict[bytes, int] = {}
+        # See `Ledger.edition`. Each change of a series sets it to None.
+        self.edition: object = None
 
 
 class Total:
@@ -61,6 +66,9 @@ class Histogram:
     def __init__(self) -> None:
         self.buckets = [Total() for _ in range(len(DURATION_BOUNDS) + 1)]
         self.sum = Total()
+
+    def totals(self) -> list[int]:
+        return [each.value for each in (*self.buckets, self.sum)]
 
 
 class PlainCounter:
@@ -99,6 +107,7 @@ class Cell:
 
     def add(self, amount: int) -> None:
         sums = self.sums
+        sums.edition = None
         sums.node[self.node_key] += amount
         if self.owner_key:
             sums.owner[self.owner_key] += amount
@@ -169,7 +178,7 @@ class Ledger:
     def count(self, metric: Metric, amount: int, *labels: str) -> None:
         """Add to a plain counter; zero makes the series appear. One about a job expires like a job's sums."""
         series = self.plain.setdefault(metric, {})
-        key = label_text(metric.labels, labels)
+        key = _plain_key(metric.labels, labels)
         if key not in series and len(series) >= MAX_PLAIN_SERIES:
             self.drop("series")
             return
@@ -194,7 +203,7 @@ class Ledger:
             self.drop("series", len(rows) - MAX_PLAIN_SERIES)
         names = metric.labels + extra_labels
         self.plain[metric] = {
-            label_text(names, labels): value
+            _plain_key(names, labels): value
             for (labels, value), _ in zip(rows.items(), range(MAX_PLAIN_SERIES), strict=False)
         }
 
@@ -244,6 +253,7 @@ class Ledger:
             return sums.cells[key]
         cell = sums.cells[key] = Cell(sums, key, self._shared(role + detail))
         account.cells.append(cell)
+        sums.edition = None
         sums.node.setdefault(cell.node_key, 0)
         if account.labels:
             self._link_owner(cell, account.owner)
@@ -276,21 +286,31 @@ class Ledger:
         """What an owned metric stands at, by `Account.labels`."""
         return self.owned[metric].owner if metric in self.owned else {}
 
+    def edition(self, metric: Metric) -> object:
+        """Equals an earlier result only if what the metric serves has not changed since."""
+        if metric in self.withheld:
+            return None
+        if sums := self.owned.get(metric):
+            sums.edition = sums.edition or object()
+            return sums.edition
+        if histograms := self.histograms.get(metric):
+            return {key: each.totals() for key, each in histograms.items()}
+        if not (series := self.plain.get(metric)):
+            return None
+        return list(series), list(series.values())
+
     def expire(self) -> None:
         now = self.clock()
-        gauged = {owner for values in self._gauges.values() for owner in values}
-        for account in list(self._accounts.values()):
-            if account.holders:
+        for account in [each for each in self._accounts.values() if not each.holders]:
+            if now - account.last_active < OWNER_LINGER_SECONDS:
                 continue
-            if account.owner in gauged:
+            if any(account.owner in values for values in self._gauges.values()):
                 account.last_active = now
-            elif now - account.last_active >= OWNER_LINGER_SECONDS:
+            else:
                 self._close(account)
-        self._job_of = {
-            alloc_id: job
-            for alloc_id, job in self._job_of.items()
-            if alloc_id in self._placed or alloc_id in self._accounts_of
-        }
+        for alloc_id in self._job_of.keys() - self._placed.keys():
+            if alloc_id not in self._accounts_of:
+                del self._job_of[alloc_id]
         for job_account in self._job_of.values():
             job_account.last_active = now
         for job, job_account in list(self._jobs.items()):
@@ -307,7 +327,7 @@ class Ledger:
         return self._tables[-1]
 
     def compact(self) -> None:
-        _shrink(self._accounts, self._accounts_of, self._jobs, *self._tables)
+        _shrink(self._accounts, self._accounts_of, self._jobs, self._job_of, *self._tables)
         for sums in self.owned.values():
             _shrink(sums.cells, sums.owner, sums.job, sums.job_cells)
 
@@ -342,7 +362,7 @@ class Ledger:
     def _unlink_owner(self, cell: Cell) -> None:
         if cell.owner_key:
             del cell.sums.owner[cell.owner_key]
-            cell.owner_key = None
+            cell.owner_key = cell.sums.edition = None
             self._owner_series -= 1
 
     def _link_job(self, cell: Cell, job: JobAccount) -> None:
@@ -357,10 +377,11 @@ class Ledger:
             self._job_series += 1
         series[key] += cell.unplaced
         sums.job_cells[key] += 1
-        cell.job_key, cell.unplaced = key, 0
+        cell.job_key, cell.unplaced, sums.edition = key, 0, None
 
     def _unlink_job(self, sums: Sums, key: bytes) -> None:
         del sums.job[key], sums.job_cells[key]
+        sums.edition = None
         self._job_series -= 1
 
     def _close(self, account: Account) -> None:

@@ -7,6 +7,7 @@ from allocscope.attribution.ledger import Histogram, Ledger, Series
 from allocscope.model.metrics import DURATION_BOUNDS, LEVELS, PREFIX, TABLE, Level, Metric
 
 BOUND_LABELS = [b"%g" % (bound / 1e9) for bound in DURATION_BOUNDS] + [b"+Inf"]
+_LEVELS_UP_TO = {level: LEVELS[: index + 1] for index, level in enumerate(LEVELS)}
 
 
 def name_at(metric: Metric, level: Level) -> str:
@@ -15,18 +16,21 @@ def name_at(metric: Metric, level: Level) -> str:
 
 def families(ledger: Ledger, finest: Level = "alloc") -> Iterator[tuple[Metric, Level, Series]]:
     """A histogram comes without series; they are in `ledger.histograms`."""
-    levels = LEVELS[: LEVELS.index(finest) + 1]
     for metric in TABLE:
-        if metric in ledger.withheld:
-            continue
-        if sums := ledger.owned.get(metric):
-            for level, series in zip(levels, (sums.node, sums.job, sums.owner), strict=False):
-                if series:
-                    yield metric, level, series
-        elif ledger.histograms.get(metric):
-            yield metric, "alloc", {}
-        elif metric.level in levels and (series := ledger.plain.get(metric, {})):
-            yield metric, "alloc", series
+        for level, series in families_of(ledger, metric, finest):
+            yield metric, level, series
+
+
+def families_of(ledger: Ledger, metric: Metric, finest: Level) -> list[tuple[Level, Series]]:
+    if metric in ledger.withheld:
+        return []
+    levels = _LEVELS_UP_TO[finest]
+    if sums := ledger.owned.get(metric):
+        return [each for each in zip(levels, (sums.node, sums.job, sums.owner), strict=False) if each[1]]
+    if ledger.histograms.get(metric):
+        return [("alloc", {})]
+    series = ledger.plain.get(metric)
+    return [("alloc", series)] if series and metric.level in levels else []
 
 
 def cumulative(histogram: Histogram) -> list[int]:

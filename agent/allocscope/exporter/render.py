@@ -6,11 +6,11 @@ import resource
 from collections.abc import Iterator
 from itertools import chain, repeat
 from operator import truediv
-from pathlib import Path
 
 from allocscope.attribution import served
 from allocscope.attribution.ledger import Histogram, Ledger, Series
-from allocscope.model.metrics import PREFIX, Level, Metric
+from allocscope.kernel.small_files import read_small_file
+from allocscope.model.metrics import PREFIX, TABLE, Level, Metric
 
 _SUMMED = {"node": " Summed by role.", "job": " Summed by job and role.", "alloc": ""}
 _PROCESS_HELP = {
@@ -52,19 +52,24 @@ def _histograms(metric: Metric, histograms: dict[bytes, Histogram]) -> Iterator[
         yield b"%b_count{%b} %d\n" % (name, labels, counts[-1])
 
 
-def render_ledger(ledger: Ledger, finest: Level) -> Iterator[bytes]:
-    for metric, level, series in served.families(ledger, finest):
+def render_metric(ledger: Ledger, metric: Metric, finest: Level) -> Iterator[bytes]:
+    for level, series in served.families_of(ledger, metric, finest):
         if metric.kind == "histogram":
             yield b"".join(_histograms(metric, ledger.histograms[metric]))
         else:
             yield from _family(metric, series, level)
 
 
+def render_ledger(ledger: Ledger, finest: Level) -> Iterator[bytes]:
+    for metric in TABLE:
+        yield from render_metric(ledger, metric, finest)
+
+
 def process_figures(start_time: float) -> dict[str, float]:
     """The process_* metrics that every Prometheus client library exports."""
     usage = resource.getrusage(resource.RUSAGE_SELF)
     virtual, resident = (
-        int(pages) * resource.getpagesize() for pages in Path("/proc/self/statm").read_text().split()[:2]
+        int(pages) * resource.getpagesize() for pages in read_small_file("/proc/self/statm").split()[:2]
     )
     return {
         "process_cpu_seconds_total": round(usage.ru_utime + usage.ru_stime, 3),

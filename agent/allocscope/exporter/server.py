@@ -8,10 +8,9 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from isal import isal_zlib
-
 from allocscope.exporter import http
 from allocscope.exporter.connections import Connection, Connections
+from allocscope.exporter.deflated import Part, gzip_file, text_of
 from allocscope.exporter.history_pages import HistoryPages
 from allocscope.exporter.http import Refusal, Request, Response, text_response
 from allocscope.exporter.landing import landing_page
@@ -28,7 +27,6 @@ RESPONSE_SECONDS = 60
 # Longer than the slowest usual scrape interval, so that Prometheus keeps its connection.
 IDLE_SECONDS = 330
 
-_GZIP_FORMAT = 16 + isal_zlib.MAX_WBITS
 _FAILED = text_response(HTTPStatus.INTERNAL_SERVER_ERROR, "The reading failed; see the agent's log.")
 
 
@@ -37,7 +35,7 @@ class Server:
         self,
         listen_address: str,
         web_config: Path | None,
-        render: Callable[[Level], Iterable[bytes]],
+        render: Callable[[Level], Iterable[Part]],
         healthy: Callable[[], bool],
         verdict: Callable[[], Sequence[str]] = tuple,
     ) -> None:
@@ -156,13 +154,10 @@ class Server:
         return Response(HTTPStatus.OK, headers, page)
 
     def _page(self, level: Level, compressed: bool) -> bytes:
-        page = io.BytesIO()
         if compressed:
-            compressor = isal_zlib.compressobj(1, wbits=_GZIP_FORMAT)
-            page.writelines(map(compressor.compress, self._render(level)))
-            page.write(compressor.flush())
-        else:
-            page.writelines(self._render(level))
+            return gzip_file(self._render(level))
+        page = io.BytesIO()
+        page.writelines(map(text_of, self._render(level)))
         return page.getvalue()
 
 

@@ -1,6 +1,7 @@
 """The metric table: every name, label and meaning that /metrics serves."""
 
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 PREFIX = "allocscope_"
 Level = Literal["node", "job", "alloc"]
@@ -21,7 +22,9 @@ RESTART_LOOP_STARTS = 3
 RESTART_LOOP_SECONDS = 600
 
 
-class Metric(NamedTuple):
+# Each exists once, so the many tables that have them as keys need not hash their members.
+@dataclass(frozen=True, eq=False, slots=True)
+class Metric:
     """Values are integers; a metric in seconds is kept in nanoseconds."""
 
     name: str
