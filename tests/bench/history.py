@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from allocscope.history import frames
-from allocscope.history.segment import SEGMENT_SECONDS, SegmentName
+from allocscope.history.stored_form import SEGMENT_SECONDS, SegmentName
 from tests.bench.measure import cpu_seconds, figure, print_table, ratio
 from tests.lab import jobs, programs
 from tests.lab.agent import ALLOCSCOPE, Allocscope

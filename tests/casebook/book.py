@@ -16,8 +16,9 @@ from pathlib import Path
 from allocscope.commands.diagnosis import as_json
 from allocscope.findings.verdict import judge
 from allocscope.history.reading import Column, Reading
-from allocscope.history.recorder import as_segment
 from allocscope.history.segment import Segment
+from allocscope.history.stored_form import VERSION
+from allocscope.history.writer import as_segment
 from allocscope.model.labels import label_text
 from allocscope.model.sample import labels_of
 from allocscope.model.window import Window
@@ -73,18 +74,23 @@ def verify(case, troubled, mended):
             assert kind not in {each["kind"] for each in after.document["unknown"]}
 
 
-def _path(scene, part):
-    return DIRECTORY / "recordings" / f"{scene}.{part}.v1"
+def _paths(scene, part):
+    """At most one, in the format of the day on which it was recorded."""
+    return list((DIRECTORY / "recordings").glob(f"{scene}.{part}.v*"))
 
 
 def record(scene, part, samples):
-    _path(scene, part).write_bytes(as_segment(list(_readings(samples))))
+    data = as_segment(list(_readings(samples)))
+    for path in _paths(scene, part):
+        path.unlink()
+    (DIRECTORY / "recordings" / f"{scene}.{part}.v{VERSION}").write_bytes(data)
 
 
 @cache
 def recorded(scene, part):
-    path = _path(scene, part)
-    return [reading.sample() for reading in Segment(path.read_bytes())] if path.exists() else None
+    for path in _paths(scene, part):
+        return [reading.sample() for reading in Segment(path.read_bytes(), int(path.suffix[2:]))]
+    return None
 
 
 def _readings(samples):
@@ -94,9 +100,9 @@ def _readings(samples):
     def renamed(text):
         labels = dict(labels_of(text))
         if labels.get("process") in (None, "", "kernel", "other", "remote"):
-            return text
+            return text.encode()
         labels["process"] = f"process-{numbers.setdefault(labels['process'], len(numbers))}"
-        return label_text(labels, labels.values()).decode()
+        return label_text(labels, labels.values())
 
     for sample in samples:
         columns = {

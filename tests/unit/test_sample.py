@@ -1,10 +1,11 @@
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from allocscope.model.labels import label_text
-from allocscope.model.sample import labels_of, parse
+from allocscope.model.owner import Owner
+from allocscope.model.sample import label_of, labels_of, owner_of, parse
 from tests.lab.agent import Scrape
 from tests.lab.synthetic import BusyHost
 
@@ -42,6 +43,21 @@ def test_reads_the_labels_that_the_agent_writes(expected):
         b"load{%b} %r\n" % (label_text(NAMES, labels), value) for labels, value in expected.items()
     )
     assert read(body, "load") == expected
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.sampled_from(
+        [Owner._fields, ("alloc_id", "task"), sorted(Owner._fields), ("alloc_id", "task", "role")]
+    ),
+    st.lists(awkward_text | st.sampled_from(["task", "x,task=", "x,process="]), min_size=5, max_size=5),
+)
+def test_one_label_and_the_owner_are_read_as_they_were_written(names, values):
+    labels = dict(zip([*names, "subtask"], values, strict=False))
+    text = label_text(labels, labels.values()).decode()
+    written = [labels.get(name, "") for name in Owner._fields]
+    assert [label_of(text, name) for name in Owner._fields] == written
+    assert owner_of(text) == (written[0] or "task", *written[1:])
 
 
 @given(st.binary() | awkward_text.map(lambda text: f"load{{{text}}} 1".encode()))

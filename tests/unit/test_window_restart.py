@@ -1,9 +1,12 @@
 """A window across a restart of the agent, and across a step of the clock."""
 
+import random
+from collections import Counter
+
 import pytest
 
 from allocscope.model import metrics
-from allocscope.model.sample import parse
+from allocscope.model.sample import Sample, parse
 from allocscope.model.window import Window
 
 
@@ -18,6 +21,23 @@ def test_only_the_time_since_the_restart_was_measured(steady_time):
     window.extend(sample(130, 1045, 1050, steady_time))
     assert (window.start, window.end, window.seconds, window.restarts) == (1000, 1050, 15, [1045])
     assert window.increase(metrics.PROC_SCANS).total() == 20 + 130
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_increase_is_all_that_was_added_whatever_expires_or_restarts(seed):
+    chance, counts, added, started, window = random.Random(seed), Counter(), Counter(), 1, None
+    for now in range(100, 600, 10):
+        fate = chance.random()
+        if fate < 0.05:
+            counts, started = Counter(), now - 1
+        rises = Counter({f'task="{chance.randrange(6)}"': chance.randrange(1, 9) for _ in range(2)})
+        counts += rises
+        if fate > 0.8 and (idle := sorted(counts.keys() - rises.keys())):
+            del counts[idle[0]]
+        series = {"process_start_time_seconds": {"": started}, "allocscope_proc_scans_total": dict(counts)}
+        added += rises if window else Counter()
+        window = window.extend(Sample(now, series, now)) if window else Window(Sample(now, series, now))
+    assert window.increase(metrics.PROC_SCANS).by("task") == {text[6]: n for text, n in added.items()}
 
 
 def test_a_step_of_the_wall_clock_changes_no_rate():

@@ -14,7 +14,9 @@ from allocscope import settings
 from allocscope.commands.flags import Once
 from allocscope.errors import UserError
 from allocscope.history.archive import MAX_SEGMENT_BYTES, RECENT_PATH, Archive, SegmentList
-from allocscope.history.segment import Segment, SegmentName, SegmentWriter
+from allocscope.history.segment import Segment
+from allocscope.history.stored_form import SegmentName
+from allocscope.history.writer import as_segment
 from allocscope.model.metrics import BUILD_INFO, PREFIX
 from allocscope.model.sample import Sample, parse
 from allocscope.model.text import printable
@@ -107,7 +109,7 @@ class Agent:
         stored = list(filter(None, map(SegmentName.parse, index.segments)))
         recent = list(Segment(self._recent_segment(3600)))
         if not recent:
-            raise UserError(f"{name} is newer than this command", "upgrade this one")
+            raise UserError(f"{name} is of another version than this command", "upgrade the older one")
         present = SegmentName(max(stored).sequence + 1 if stored else 0, int(recent[0].time))
 
         def fetch(segment: SegmentName) -> bytes:
@@ -119,10 +121,9 @@ class Agent:
         def read(segment: SegmentName) -> bytes:
             if segment != present:
                 return newest() if segment == max(stored) else fetch(segment)
-            last = [0.0, *(reading.time for reading in Segment(newest()))][-1]
-            return b"".join(
-                map(SegmentWriter(recent[0]).frame, [each for each in recent if each.time > last])
-            )
+            written = Segment(newest(), max(stored).version) if stored else ()
+            last = [0.0, *(reading.time for reading in written)][-1]
+            return as_segment([each for each in recent if each.time > last])
 
         problem = index.problem and f"it is not recording: {printable(index.problem)}"
         return Archive(name, [*stored, present], read, recent[-1].time, problem)

@@ -8,8 +8,9 @@ import msgspec
 
 from allocscope.exporter.http import Response, text_response
 from allocscope.history.reading import Reading
-from allocscope.history.recorder import Recorder, as_segment
-from allocscope.history.segment import SegmentName
+from allocscope.history.recorder import Recorder
+from allocscope.history.stored_form import SegmentName
+from allocscope.history.writer import as_segment
 
 
 class HistoryPages(NamedTuple):

@@ -11,6 +11,7 @@ from allocscope.findings.tuning import Tuning
 from allocscope.findings.verdict import WINDOW_SECONDS, Verdict, judge
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
+from allocscope.model.sample import forget_labels
 from allocscope.model.window import Window, values
 
 INTERVAL_SECONDS = 60
@@ -57,6 +58,7 @@ class Watch:
                 verdict = judge(window)
         finally:
             self.verdict = verdict
+            forget_labels()
         for name, finding in verdict.findings.items() if verdict else ():
             for labels in _series(KINDS[name], finding):
                 if finding.cause in KINDS[name].events:

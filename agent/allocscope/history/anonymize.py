@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from allocscope.history.reading import Reading
 from allocscope.model.labels import label_text
-from allocscope.model.sample import labels_of
+from allocscope.model.sample import decoded, labels_of
 
 # Labels whose values are allocscope's own words, numbers or versions. Any other label is taken for a name.
 KEPT_LABELS = frozenset(
@@ -25,15 +25,15 @@ _WORDS = {"nomad_job": "job", "task_group": "group", "node_name": "node"}
 
 def anonymized(readings: Callable[[], Iterable[Reading]]) -> Iterator[Reading]:
     """Goes through the readings twice, since all names must be known before any is numbered."""
-    texts: set[str] = set()
-    seen: dict[str, Sequence[str]] = {}
+    texts: set[bytes] = set()
+    seen: dict[str, Sequence[bytes]] = {}
     for reading in readings():
         for name, column in reading.columns.items():
             if column.labels is not seen.get(name):
                 seen[name] = column.labels
                 texts.update(column.labels)
     replaced = _replacements(texts)
-    done: dict[str, tuple[Sequence[str], list[str]]] = {}
+    done: dict[str, tuple[Sequence[bytes], list[bytes]]] = {}
     for reading in readings():
         columns = dict(reading.columns)
         for name, column in columns.items():
@@ -43,11 +43,11 @@ def anonymized(readings: Callable[[], Iterable[Reading]]) -> Iterator[Reading]:
         yield reading._replace(columns=columns)
 
 
-def _replacements(texts: set[str]) -> dict[str, str]:
+def _replacements(texts: set[bytes]) -> dict[bytes, bytes]:
     # Even the key of a job's meta is the operator's own word.
     parsed = {
-        text: {label: value for label, value in labels_of(text).items() if not label.startswith("meta_")}
-        for text in texts
+        text: {label: value for label, value in labels_of(plain).items() if not label.startswith("meta_")}
+        for text, plain in zip(texts, decoded(texts), strict=True)
     }
     names = defaultdict(set)
     for labels in parsed.values():
@@ -60,7 +60,7 @@ def _replacements(texts: set[str]) -> dict[str, str]:
         for number, value in enumerate(sorted(values), 1)
     }
     return {
-        text: label_text(labels, [stand_ins.get(pair, pair[1]) for pair in labels.items()]).decode()
+        text: label_text(labels, [stand_ins.get(pair, pair[1]) for pair in labels.items()])
         for text, labels in parsed.items()
     }
 

@@ -14,12 +14,12 @@ from msgspec import Struct
 from allocscope.errors import UserError
 from allocscope.history.frames import MAX_FRAME_BYTES
 from allocscope.history.reading import READING_SECONDS, Reading
-from allocscope.history.segment import (
+from allocscope.history.segment import Segment
+from allocscope.history.stored_form import (
     CLOCK_STEP_SECONDS,
     SEGMENT_BYTES,
     SEGMENT_SECONDS,
     VERSION,
-    Segment,
     SegmentName,
 )
 from allocscope.model.moments import clock_time
@@ -28,8 +28,9 @@ from allocscope.model.window import Window, started_at
 
 # Where an agent serves its latest readings, as one segment.
 RECENT_PATH = f"/history/recent.v{VERSION}"
-# A new segment is begun only after the frame that fills one.
+# A new segment is begun only after the frame that fills one, and its closing key.
 MAX_SEGMENT_BYTES = SEGMENT_BYTES + MAX_FRAME_BYTES
+BLOCK_BYTES = 4096
 # Readings that follow each other are at most 20 s apart.
 GAP_SECONDS = 2.5 * READING_SECONDS
 # A long window is made of fewer readings. An ended owner is still served for longer than the widest step.
@@ -62,10 +63,19 @@ def segments_in(directory: Path) -> list[SegmentName]:
 
 
 def read_segment(directory: Path, name: SegmentName) -> bytes:
-    """Nothing if it has just made room for a newer one, or cannot be read."""
+    """Nothing if it has just made room for a newer one, or cannot be opened."""
     try:
         with open(os.open(directory / str(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            return file.read(min(os.fstat(file.fileno()).st_size, MAX_SEGMENT_BYTES))
+            size = min(os.fstat(file.fileno()).st_size, MAX_SEGMENT_BYTES)
+            return b"".join([_block(file.fileno(), start) for start in range(0, size, BLOCK_BYTES)])
+    except OSError:
+        return b""
+
+
+def _block(descriptor: int, start: int) -> bytes:
+    """A bad sector takes only the frames in it."""
+    try:
+        return os.pread(descriptor, BLOCK_BYTES, start)
     except OSError:
         return b""
 
@@ -84,7 +94,7 @@ class Archive:
         self.now = now
         self._names = sorted(segments)
         self._problem = problem
-        self._segment = lru_cache(3)(lambda name: Segment(read(name) if name.version == VERSION else b""))
+        self._segment = lru_cache(3)(lambda name: Segment(read(name), name.version))
 
     @classmethod
     def in_directory(cls, directory: Path) -> Self:

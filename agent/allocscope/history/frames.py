@@ -1,4 +1,4 @@
-"""Frames: compressed pieces of a file, each with a length and a checksum."""
+"""Frames: compressed pieces of a file, each with a mark, a length and a checksum."""
 
 import struct
 import zlib
@@ -9,6 +9,9 @@ from isal import isal_zlib
 from allocscope.errors import UserError
 
 MAX_FRAME_BYTES = 32 * 2**20
+# A reader finds the next frame by this. No byte repeats in it, so two marks cannot overlap.
+MARK = b"\xf5FRAME\xc1\x02"
+_MOST_MARKS = 4096
 # The length of the zlib stream that follows, and its Adler-32.
 _HEADER = struct.Struct("<II")
 _ADLER_MODULUS = 65521
@@ -19,12 +22,18 @@ class Damaged(UserError):
 
 
 def pack(content: bytes) -> bytes:
-    stream = zlib.compress(content)
-    return _HEADER.pack(len(stream), zlib.adler32(stream)) + stream
+    stream = isal_zlib.compress(content, 2)
+    return MARK + _HEADER.pack(len(stream), zlib.adler32(stream)) + stream
 
 
 def unpack(data: bytes) -> Iterator[bytes]:
-    """The content of each frame, up to the first that is beyond repair."""
+    """The content of each frame that is whole, or can be repaired."""
+    for row in data[len(MARK) :].split(MARK, _MOST_MARKS):
+        yield from unpack_row(row, len(MARK))
+
+
+def unpack_row(data: bytes, spacing: int = 0) -> Iterator[bytes]:
+    """Up to the first frame that is beyond repair. Version 1 has no marks, and so no spacing."""
     view, offset = memoryview(data), 0
     while offset + _HEADER.size < len(data):
         length, checksum = _HEADER.unpack_from(view, offset)
@@ -35,7 +44,7 @@ def unpack(data: bytes) -> Iterator[bytes]:
         if not found:
             return
         yield found[0]
-        offset += found[1]
+        offset += found[1] + spacing
 
 
 def _inflate(stream: memoryview | bytearray) -> tuple[bytes, int] | None:
@@ -51,7 +60,7 @@ def _inflate(stream: memoryview | bytearray) -> tuple[bytes, int] | None:
 
 
 def _repair(stream: memoryview, checksum: int) -> tuple[bytes, int] | None:
-    """Put one wrong byte right, since every later frame of the file builds on this one.
+    """Put one wrong byte right, since the frames that no key follows yet build on this one.
 
     Adler-32's first sum is off by the error, and its second by the error times its distance from the end.
     """

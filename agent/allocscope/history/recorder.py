@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from array import array
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from pathlib import Path
@@ -10,15 +9,15 @@ from pathlib import Path
 from allocscope.attribution import served
 from allocscope.attribution.ledger import Ledger, Series
 from allocscope.history.archive import SegmentList, read_segment, segments_in
-from allocscope.history.reading import READING_SECONDS, Column, Reading
+from allocscope.history.reading import READING_SECONDS, Column, Packed, Reading
 from allocscope.history.scribe import Scribe
-from allocscope.history.segment import SegmentName, SegmentWriter
+from allocscope.history.stored_form import SegmentName
 from allocscope.model import metrics
+from allocscope.model.metrics import Metric
 from allocscope.model.window import Window
 
 # What stays in memory: the longest window that the agent judges, or that a command gets at once.
 RECENT_SECONDS = 80
-_LARGEST = 2**62
 
 
 class Schedule:
@@ -59,8 +58,8 @@ class Recorder:
         self.scribe = Scribe(directory, cap) if directory and cap else None
         self.schedule = Schedule(ledger.clock())
         self._recent: tuple[Reading, ...] = ()
-        self._keys: dict[str, list[bytes]] = {}
-        self._columns: dict[str, Column] = {}
+        # By metric: its edition in the ledger, and its columns.
+        self._captured: dict[str, tuple[object, dict[str, Column]]] = {}
 
     def close(self) -> None:
         if self.scribe:
@@ -74,7 +73,7 @@ class Recorder:
         if not (keeps or wanted):
             return None
         columns = self._capture() | {
-            name: Column([""], [round(value * 1000)], 1000) for name, value in own_figures().items()
+            name: Column((b"",), [round(value * 1000)], 1000) for name, value in own_figures().items()
         }
         reading = Reading(self._wall_clock(), now, columns)
         if keeps:
@@ -120,43 +119,31 @@ class Recorder:
             self._ledger.replace(metrics.HISTORY_LOST, {(cause,): count for cause, count in lost if count})
 
     def _capture(self) -> dict[str, Column]:
-        keys_before, before = self._keys, self._columns
-        self._keys, self._columns = {}, {}
-        # Most metrics have the same owners, whose labels are decoded and held once.
-        texts: dict[bytes, str] = {}
-        for name, series, scale in self._families():
-            keys, values = list(series), _packed(series)
-            if keys == keys_before.get(name):
-                column = (
-                    before[name] if values == before[name].values else before[name]._replace(values=values)
-                )
-            else:
-                if not texts:
-                    for other, other_keys in keys_before.items():
-                        texts.update(zip(other_keys, before[other].labels, strict=True))
-                labels = [
-                    texts.get(key) or texts.setdefault(key, key.decode(errors="replace")) for key in keys
-                ]
-                column = Column(labels, values, scale)
-            self._keys[name], self._columns[name] = keys, column
-        return self._columns
+        columns: dict[str, Column] = {}
+        for metric in metrics.TABLE:
+            last_edition, last = self._captured.get(metric.name, (None, {}))
+            # For the other metrics, an edition takes as long as a copy.
+            edition = self._ledger.edition(metric) if metric.owner_labels else object()
+            if edition != last_edition:
+                last = {
+                    name: _column(series, scale, last.get(name))
+                    for name, series, scale in self._families(metric)
+                }
+                self._captured[metric.name] = edition, last
+            columns |= last
+        return columns
 
-    def _families(self) -> Iterator[tuple[str, Series, int]]:
-        for metric, level, series in served.families(self._ledger):
+    def _families(self, metric: Metric) -> Iterator[tuple[str, Series, int]]:
+        for level, series in served.families_of(self._ledger, metric, "alloc"):
             if metric.kind == "histogram":
                 yield from served.histogram_series(metric, self._ledger.histograms[metric])
             else:
                 yield served.name_at(metric, level), series, metric.scale
 
 
-def _packed(series: Series) -> "array[int]":
-    try:
-        return array("q", list(series.values()))
-    except (OverflowError, TypeError):
-        # One absurd figure from the kernel or from Nomad must not stop the readings.
-        return array("q", [int(max(-_LARGEST, min(value, _LARGEST))) for value in series.values()])
-
-
-def as_segment(readings: list[Reading]) -> bytes:
-    """With nothing rounded, for a command that asks for the present."""
-    return b"".join(map(SegmentWriter(readings[0], finest_scale=10**9).frame, readings))
+def _column(series: Series, scale: int, last: Column | None) -> Column:
+    """It shares with the last one what has not changed."""
+    labels, values = tuple(series), Packed.of([*series.values()])
+    if not last or last.labels != labels:
+        return Column(labels, values, scale)
+    return last if last.values == values else Column(last.labels, values, scale)

@@ -64,6 +64,9 @@ class Scribe:
             if self._problem:
                 self.lost[self._problem.cause] += 1
             self._waiting.task_done()
+        if self._store:
+            with contextlib.suppress(OSError, NotStored):
+                self._store.seal()
         self._close_store()
 
     def _write(self, reading: Reading) -> None:

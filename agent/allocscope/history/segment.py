@@ -1,235 +1,159 @@
-"""A segment: readings in a row, each stored as its differences from the one before."""
+"""Reads a segment: forwards from a key, and backwards to it from where damage ends."""
 
-import math
-import re
-from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, compress, islice, pairwise, repeat
-from operator import add, floordiv, mul, sub
-from typing import Annotated, NamedTuple, Self
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, islice, repeat
+from operator import add, is_, mul, sub
+from typing import NamedTuple
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw
 
 from allocscope.history import frames
 from allocscope.history.frames import Damaged
-from allocscope.history.job_sums import JobSums
+from allocscope.history.job_sums import JobSums, sources_of
 from allocscope.history.reading import Column, Reading
+from allocscope.history.stored_form import (
+    EMPTY,
+    MAX_FRAMES,
+    MAX_METRICS,
+    MAX_UNPACKED_BYTES,
+    VERSION,
+    Change,
+    FirstFrame,
+    Frame,
+    rearranged,
+)
 
-VERSION = 1
-SEGMENT_SECONDS = 1800
-# The agent serves a segment from memory.
-SEGMENT_BYTES = 2 * 2**20
-MAX_UNPACKED_BYTES = 128 * 2**20
-MAX_METRICS = MAX_FRAMES = 1024
-CLOCK_STEP_SECONDS = 2
-
-_NAME = re.compile(r"([0-9]{10})-([0-9]{1,11})\.v([0-9]{1,4})")
 _NONE = Column()
-_EMPTY = Raw(b"\x90")
-_Milliseconds = Annotated[int, Meta(ge=0, le=10**14)]
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _integers = msgspec.msgpack.Decoder(list[int]).decode
+_decode_frame = msgspec.msgpack.Decoder(Frame).decode
+_decode_first_frame = msgspec.msgpack.Decoder(FirstFrame).decode
 
 
-class SegmentName(NamedTuple):
-    # Segments are ordered by this, since the clock can be set back.
-    sequence: int
-    # Of its first reading, in whole Unix seconds.
-    start: int
-    version: int = VERSION
+class _Run(NamedTuple):
+    """Readings with no step missing between them, and the earliest key among them."""
 
-    @classmethod
-    def parse(cls, text: str) -> Self | None:
-        match = _NAME.fullmatch(text)
-        return cls(*map(int, match.groups())) if match else None
-
-    def __str__(self) -> str:
-        return f"{self.sequence:010d}-{self.start}.v{self.version}"
-
-
-class _Change(Struct, array_like=True, omit_defaults=True, gc=False):
-    """What happened to one metric. Its three lists stay packed until the metric is asked for."""
-
-    differences: Raw
-    factor: int = 1
-    removed: Raw = _EMPTY
-    added: Raw = _EMPTY
-
-
-class _Frame(Struct, array_like=True, gc=False):
-    time: _Milliseconds
-    steady_time: _Milliseconds
-    changes: Annotated[dict[int, _Change], Meta(max_length=MAX_METRICS)]
-    new_metrics: Annotated[list[tuple[str, Annotated[int, Meta(ge=1)]]], Meta(max_length=MAX_METRICS)]
-    new_labels: Annotated[list[Annotated[str, Meta(max_length=2**16)]], Meta(max_length=400_000)]
-
-    def memory(self, content: bytes) -> int:
-        """About how much it takes once everything in it is unpacked."""
-        series = sum([len(change.added) for change in self.changes.values() if change.added is not _EMPTY])
-        objects = len(self.changes) + len(self.new_metrics) + len(self.new_labels) + 2
-        return len(content) + 200 * objects + 64 * series
-
-
-_decode_frame = msgspec.msgpack.Decoder(_Frame).decode
-
-
-class SegmentWriter:
-    """Turns readings into the frames of one segment. `finest_scale` 1000 keeps times to the millisecond."""
-
-    def __init__(self, first: Reading, finest_scale: int = 1000) -> None:
-        self._start, self._clock_offset = first.time, first.time - first.steady_time
-        self._finest_scale = finest_scale
-        self._metrics: dict[str, int] = {}
-        self._labels: dict[str, int] = {}
-        self._rounded: dict[str, tuple[Column, Column]] = {}
-        self._job_sums = JobSums(-1)
-        self._given: Mapping[str, Column] = {}
-        self._stored: dict[str, Column] = {}
-        self.size = self.unpacked_size = self._frames = 0
-
-    def takes(self, reading: Reading, most_bytes: int = SEGMENT_BYTES) -> bool:
-        """False if it is time for a new segment."""
-        return (
-            self.size < most_bytes
-            and self._frames < MAX_FRAMES
-            and self.unpacked_size < MAX_UNPACKED_BYTES // 4
-            and 0 <= reading.time - self._start < SEGMENT_SECONDS
-            and abs(reading.time - reading.steady_time - self._clock_offset) < CLOCK_STEP_SECONDS
-        )
-
-    def frame(self, reading: Reading) -> bytes:
-        frame = _Frame(round(reading.time * 1000), round(reading.steady_time * 1000), {}, [], [])
-        rounded = {name: self._round(name, column) for name, column in reading.columns.items()}
-        columns = {
-            name: self._job_sums.convert(name, lambda each: rounded.get(each, _NONE)) for name in rounded
-        }
-        for name, column in (dict.fromkeys(self._given, _NONE) | columns).items():
-            if column is self._given.get(name):
-                continue
-            if name not in self._metrics:
-                self._metrics[name] = len(self._metrics)
-                self._stored[name] = Column(scale=column.scale)
-                frame.new_metrics.append((name, self._stored[name].scale))
-            if change := self._change(name, column, frame.new_labels):
-                frame.changes[self._metrics[name]] = change
-        self._given = columns
-        content = msgspec.msgpack.encode(frame)
-        packed = frames.pack(content)
-        self._frames += 1
-        self.size += len(packed)
-        self.unpacked_size += frame.memory(content)
-        return packed
-
-    def _round(self, name: str, column: Column) -> Column:
-        """Totals are rounded, and not differences, so that the error never adds up."""
-        if column.scale <= self._finest_scale:
-            return column
-        if name not in self._rounded or self._rounded[name][0] is not column:
-            values = array("q", map(floordiv, column.values, repeat(column.scale // self._finest_scale)))
-            self._rounded[name] = column, Column(column.labels, values, self._finest_scale)
-        return self._rounded[name][1]
-
-    def _change(self, name: str, column: Column, new_labels: list[str]) -> _Change | None:
-        labels, before, scale = self._stored[name]
-        values = column.values
-        removed: list[int] = []
-        added: list[str] = []
-        if column.labels is labels or column.labels == labels:
-            labels = column.labels
-        else:
-            by_label, known = dict(zip(column.labels, values, strict=True)), set(labels)
-            removed = [position for position, text in enumerate(labels) if text not in by_label]
-            added = [text for text in column.labels if text not in known]
-            labels, before = _rearranged(labels, before, removed, added)
-            values = list(map(by_label.__getitem__, labels))
-            for text in added:
-                if text not in self._labels:
-                    self._labels[text] = len(self._labels)
-                    new_labels.append(text)
-        self._stored[name] = Column(labels, values, scale)
-        differences = list(map(sub, values, before))
-        # Memory changes by whole pages.
-        factor = math.gcd(*filter(None, differences))
-        if not (factor or removed or added):
-            return None
-        if factor > 1:
-            differences = list(map(floordiv, differences, repeat(factor)))
-        numbers = map(self._labels.__getitem__, added)
-        return _Change(
-            Raw(msgspec.msgpack.encode(differences)), factor or 1, _steps(removed), _steps(numbers)
-        )
+    first: int
+    last: int
+    key: Frame
 
 
 class Segment:
-    """Reads a segment as far as it is whole. A metric is worked out only when a reading is asked for it."""
+    """A metric is worked out only when a reading is asked for it. An unknown version has no readings."""
 
-    def __init__(self, data: bytes) -> None:
-        self._frames: list[_Frame] = []
-        self.labels: list[str] = []
-        # By name: its number and its scale.
-        self.metrics: dict[str, tuple[int, int]] = {}
+    def __init__(self, data: bytes, version: int = VERSION) -> None:
         self.unpacked_size = 0
+        found = list(
+            self._frames(data) if version == VERSION else self._first_frames(data) if version == 1 else ()
+        )
+        origins = Counter(frame.origin for frame in found)
+        origin = max(origins, key=origins.__getitem__, default=0)
+        found = [frame for frame in found if frame.origin == origin]
+        self._steps = {frame.index: frame for frame in found if frame.elapsed}
+        self._runs = list(self._runs_of({frame.index: frame for frame in found if not frame.elapsed}))
+        # By name: its number and its scale.
+        self.metrics = {
+            name: (number, scale) for frame in found for number, (name, scale) in frame.metrics.items()
+        }
+        if len(self.metrics) > MAX_METRICS:
+            raise Damaged(f"a segment has more than {MAX_METRICS} metrics")
         self._job_sums = JobSums(1)
+        self._converted: dict[str, tuple[list[Column], Column]] = {}
         self._worked_out: dict[str, dict[int, Column]] = {}
+
+    def __iter__(self) -> Iterator[Reading]:
+        for run in self._runs:
+            for index in range(run.first, run.last + 1):
+                time, steady_time = self._times(run, index)
+                yield Reading(time / 1000, steady_time / 1000, _Columns(self, run, index))
+
+    def column(self, name: str, run: _Run, index: int) -> Column:
+        sources = [self._stored(each, run, index) for each in sources_of(name)]
+        if name not in self._converted or not all(map(is_, sources, self._converted[name][0])):
+            self._converted[name] = sources, self._job_sums.convert(name, sources)
+        return self._converted[name][1]
+
+    def _frames(self, data: bytes) -> Iterator[Frame]:
         for content in islice(frames.unpack(data), MAX_FRAMES):
             try:
                 frame = _decode_frame(content)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                break
-            self.unpacked_size += frame.memory(content)
-            if self.unpacked_size > MAX_UNPACKED_BYTES or len(self.metrics) > MAX_METRICS:
-                raise Damaged(f"a segment expands to more than {MAX_UNPACKED_BYTES >> 20} MiB")
-            self._frames.append(frame)
-            self.labels += frame.new_labels
-            for name, scale in frame.new_metrics:
-                self.metrics[name] = len(self.metrics), scale
+            except _UNDECODABLE:
+                self._weigh(len(content))
+            else:
+                self._weigh(frame.memory(content))
+                yield frame
 
-    def __iter__(self) -> Iterator[Reading]:
-        for index, frame in enumerate(self._frames):
-            yield Reading(frame.time / 1000, frame.steady_time / 1000, _Columns(self, index))
+    def _first_frames(self, data: bytes) -> Iterator[Frame]:
+        """Those of version 1, as if they were of this one."""
+        labels: list[bytes] = []
+        numbered = 0
+        for index, content in enumerate(islice(frames.unpack_row(data), MAX_FRAMES)):
+            try:
+                old = _decode_first_frame(content)
+            except _UNDECODABLE:
+                self._weigh(len(content))
+                return
+            metrics, elapsed = dict(enumerate(old.new_metrics, numbered)), (0, 0) if index else None
+            frame = Frame(old.time, old.steady_time, 0, index, elapsed, old.changes, metrics, [])
+            self._weigh(frame.memory(content) + 200 * len(old.new_labels))
+            numbered += len(metrics)
+            labels += map(str.encode, old.new_labels)
+            frame.labels = labels
+            yield frame
 
-    def column(self, name: str, index: int) -> Column:
-        return self._job_sums.convert(name, lambda each: self._stored(each, index))
+    def _weigh(self, size: int) -> None:
+        self.unpacked_size += size
+        if self.unpacked_size > MAX_UNPACKED_BYTES:
+            raise Damaged(f"a segment expands to more than {MAX_UNPACKED_BYTES >> 20} MiB")
 
-    def _stored(self, name: str, index: int) -> Column:
+    def _runs_of(self, keys: Mapping[int, Frame]) -> Iterator[_Run]:
+        last = -1
+        for index in sorted(keys):
+            if index > last:
+                first = last = index
+                while first in self._steps:
+                    first -= 1
+                while last + 1 in self._steps:
+                    last += 1
+                yield _Run(first, last, keys[index])
+
+    def _times(self, run: _Run, index: int) -> tuple[int, int]:
+        frame = run.key if index == run.key.index else self._steps.get(index)
+        if frame:
+            return frame.time, frame.steady_time
+        following = self._steps[index + 1]
+        elapsed, steadily_elapsed = following.elapsed or (0, 0)
+        return max(0, following.time - elapsed), following.steady_time - steadily_elapsed
+
+    def _stored(self, name: str, run: _Run, index: int) -> Column:
         if name not in self.metrics:
             return _NONE
         number, scale = self.metrics[name]
         known = self._worked_out.setdefault(name, {})
-        reached = max((each for each in known if each <= index), default=-1)
-        column = known.get(reached) or Column(scale=scale)
-        for frame in self._frames[reached + 1 : index + 1]:
-            if change := frame.changes.get(number):
-                column = self._apply(change, column)
+        reached = max((each for each in known if run.first <= each <= index), default=run.key.index)
+        try:
+            column = known.get(reached) or _forwards(run.key, number, Column(scale=scale))
+            for later in range(reached + 1, index + 1):
+                column = _forwards(self._steps[later], number, column)
+            for later in range(reached, index, -1):
+                column = _backwards(self._steps[later], number, column)
+        except (msgspec.DecodeError, IndexError, ValueError):
+            raise Damaged("a reading does not fit the one before it") from None
         # A window is read from its start, perhaps several times, and looks back by one reading.
         if len(known) > 2 and index not in known:
             del known[next(each for each in known if each not in (min(known), reached))]
         known[index] = column
         return column
 
-    def _apply(self, change: _Change, column: Column) -> Column:
-        labels, values, scale = column
-        try:
-            if change.removed != _EMPTY or change.added != _EMPTY:
-                added = list(map(self.labels.__getitem__, accumulate(_integers(change.added))))
-                removed = accumulate(_bounded(change.removed, len(labels)))
-                labels, values = _rearranged(labels, values, removed, added)
-            differences = _bounded(change.differences, len(labels))
-            if len(differences) != len(labels):
-                raise IndexError
-        except (msgspec.DecodeError, IndexError):
-            raise Damaged("a reading does not fit the one before it") from None
-        steps = differences if change.factor == 1 else map(mul, differences, repeat(change.factor))
-        return Column(labels, list(map(add, values, steps)), scale)
-
 
 class _Columns(Mapping[str, Column]):
-    def __init__(self, segment: Segment, index: int) -> None:
-        self._segment = segment
-        self._index = index
+    def __init__(self, segment: Segment, run: _Run, index: int) -> None:
+        self._segment, self._run, self._index = segment, run, index
 
     def __getitem__(self, name: str) -> Column:
-        if not (column := self._segment.column(name, self._index)).labels:
+        if not (column := self._segment.column(name, self._run, self._index)).labels:
             raise KeyError(name)
         return column
 
@@ -240,20 +164,41 @@ class _Columns(Mapping[str, Column]):
         return sum(1 for _ in self)
 
 
-def _rearranged(
-    labels: Sequence[str], values: Sequence[int], removed: Iterable[int], added: list[str]
-) -> tuple[list[str], list[int]]:
-    """The series that stay keep their order. New ones follow, and begin at zero."""
-    stays = [True] * len(labels)
-    for position in removed:
-        stays[position] = False
-    return [*compress(labels, stays), *added], [*compress(values, stays), *repeat(0, len(added))]
+def _forwards(frame: Frame, number: int, column: Column) -> Column:
+    if not (change := frame.changes.get(number)):
+        return column
+    labels, values, scale = column
+    if change.removed != EMPTY or change.added != EMPTY:
+        removed = accumulate(_bounded(change.removed, len(labels)))
+        labels, values = rearranged(labels, values, removed, _named(frame, _integers(change.added)))
+    return Column(labels, list(map(add, values, _differences(change, len(labels)))), scale)
 
 
-def _steps(numbers: Iterable[int]) -> Raw:
-    """Each number less the one before it, which is mostly 1."""
-    steps = [later - earlier for earlier, later in pairwise([0, *numbers])]
-    return Raw(msgspec.msgpack.encode(steps)) if steps else _EMPTY
+def _backwards(frame: Frame, number: int, column: Column) -> Column:
+    if not (change := frame.changes.get(number)):
+        return column
+    values = list(map(sub, column.values, _differences(change, len(column.labels))))
+    if change.removed == EMPTY and change.added == EMPTY:
+        return column._replace(values=values)
+    stayed = len(values) - len(_bounded(change.added, len(values)))
+    positions = list(accumulate(_integers(change.removed)))
+    labels = _named(frame, _bounded(change.removed_labels, len(positions)))
+    last_values = _bounded(change.removed_values, len(positions))
+    removed = dict(zip(positions, zip(labels, last_values, strict=True), strict=True))
+    others = list(zip(column.labels[:stayed], values, strict=False))[::-1]
+    series = [removed.get(position) or others.pop() for position in range(len(others) + len(removed))]
+    return Column([text for text, _ in series], [value for _, value in series], column.scale)
+
+
+def _differences(change: Change, count: int) -> Iterator[int]:
+    differences = _bounded(change.differences, count)
+    if len(differences) != count:
+        raise IndexError
+    return iter(differences) if change.factor == 1 else map(mul, differences, repeat(change.factor))
+
+
+def _named(frame: Frame, steps: list[int]) -> list[bytes]:
+    return list(map(frame.labels.__getitem__, accumulate(steps)))
 
 
 def _bounded(packed: Raw, most: int) -> list[int]:

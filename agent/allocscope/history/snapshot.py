@@ -11,14 +11,16 @@ from allocscope.errors import UserError
 from allocscope.history.archive import MAX_SEGMENT_BYTES, Archive
 from allocscope.history.frames import Damaged
 from allocscope.history.reading import Reading
-from allocscope.history.segment import VERSION, Segment, SegmentName, SegmentWriter
+from allocscope.history.segment import Segment
+from allocscope.history.stored_form import VERSION, SegmentName
+from allocscope.history.writer import SegmentWriter
 from allocscope.model.text import printable
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_UNPACKED_BYTES = 256 * 2**20
 MAX_HEADER_BYTES = 2**20
 MAX_SEGMENTS = 4096
-_FIRST_LINE = re.compile(rb"allocscope snapshot ([0-9]{1,4})\n")
+_FIRST_LINE = re.compile(rb"allocscope snapshot ([1-9][0-9]{0,3})\n")
 _Time = Annotated[float, Meta(ge=0, le=10**11)]
 
 
@@ -77,16 +79,16 @@ def load(path: str) -> OpenedSnapshot:
                     f"{name} is not a snapshot",
                     "give a file from 'allocscope snapshot', copied byte for byte",
                 )
-            if int(first_line[1]) != VERSION:
+            if (version := int(first_line[1])) > VERSION:
                 raise UserError(f"{name} was made by a later allocscope", "upgrade this one")
             header = msgspec.json.decode(file.readline(MAX_HEADER_BYTES), type=_Header)
             if sum(length for _, length in header.segments) > MAX_FILE_BYTES:
                 raise Damaged(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
             segments = {
-                SegmentName(number, start): file.read(length)
+                SegmentName(number, start, version): file.read(length)
                 for number, (start, length) in enumerate(header.segments)
             }
-        _weigh(segments.values())
+        _weigh(segments.values(), version)
     except OSError as error:
         raise UserError(f"cannot read {name}: {error.strerror}") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -96,23 +98,23 @@ def load(path: str) -> OpenedSnapshot:
     return OpenedSnapshot(header.about, Archive(name, segments, segments.__getitem__, now=header.about.end))
 
 
-def _weigh(segments: Iterable[bytes]) -> None:
+def _weigh(segments: Iterable[bytes], version: int) -> None:
     left = MAX_UNPACKED_BYTES
     for data in segments:
-        if (left := left - Segment(data).unpacked_size) < 0:
+        if (left := left - Segment(data, version).unpacked_size) < 0:
             raise Damaged(f"it expands to more than {MAX_UNPACKED_BYTES >> 20} MiB")
 
 
 def _segments(readings: Iterable[Reading]) -> Iterator[tuple[int, SegmentWriter, bytes]]:
-    writer, start, frames = None, 0, list[bytes]()
-    for reading in readings:
-        if not writer or not writer.takes(reading):
-            if writer:
-                yield start, writer, b"".join(frames)
-            writer, start, frames = SegmentWriter(reading), int(reading.time), []
+    remaining = iter(readings)
+    reading = next(remaining, None)
+    while reading:
+        writer, start = SegmentWriter(reading), int(reading.time)
         try:
-            frames.append(writer.frame(reading))
+            frames = [writer.frame(reading)]
+            while (reading := next(remaining, None)) and writer.takes(reading):
+                frames.append(writer.frame(reading))
+            frames.append(writer.key())
         except OverflowError:
             raise Damaged("a reading holds a number that no agent could have recorded") from None
-    if writer:
         yield start, writer, b"".join(frames)

@@ -6,16 +6,18 @@ from collections import deque
 from itertools import pairwise
 from pathlib import Path
 
-from allocscope.history.archive import segments_in
+from allocscope.history.archive import BLOCK_BYTES, segments_in
 from allocscope.history.reading import Reading
-from allocscope.history.segment import SEGMENT_BYTES, SEGMENT_SECONDS, SegmentName, SegmentWriter
+from allocscope.history.stored_form import SEGMENT_BYTES, SEGMENT_SECONDS, SegmentName
+from allocscope.history.writer import SegmentWriter
 
 KEPT_SECONDS = 7 * 86_400
 # The disk is nearly full when it has less room than both of these.
 RESERVED_SHARE, RESERVED_BYTES = 0.05, 10**9
 # History makes room in steps of this share of its cap, and shrinks to as much on a nearly full disk.
 SMALLEST_SHARE = 1 / 16
-_BLOCK_BYTES = 4096
+# The readings between two damaged places are lost if no key lies between those. A key costs eight steps.
+STEPS_BETWEEN_KEYS = 60
 
 
 class NotStored(Exception):
@@ -55,13 +57,24 @@ class Store:
         self._give_way()
         most_bytes = min(SEGMENT_BYTES, int(self._cap * SMALLEST_SHARE))
         if self._open and not self._open[1].takes(reading, most_bytes):
+            self.seal()
             self._end_segment()
         name, writer, descriptor = self._open or self._begin_segment(reading)
         # A file that was deleted under us would take the readings with it.
         if not os.fstat(descriptor).st_nlink:
             raise FileNotFoundError(0, "its newest file was deleted")
-        frame = writer.frame(reading)
-        self._note_size(name, writer.size)
+        self._write(name, descriptor, writer.frame(reading), writer.size)
+        if writer.steps_since_key >= STEPS_BETWEEN_KEYS:
+            self.seal()
+
+    def seal(self) -> None:
+        """Write a key, from which the steps since the last one can be read backwards."""
+        if self._open and self._open[1].steps_since_key:
+            name, writer, descriptor = self._open
+            self._write(name, descriptor, writer.key(), writer.size)
+
+    def _write(self, name: SegmentName, descriptor: int, frame: bytes, size: int) -> None:
+        self._note_size(name, size)
         self._shrink_to(self._cap)
         if self.size > self._cap:
             raise NotStored("too_small", "one reading is larger than --history.size")
@@ -106,6 +119,6 @@ class Store:
         self.size -= self._sizes.pop(name)
 
     def _note_size(self, name: SegmentName, size: int) -> None:
-        on_disk = -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
+        on_disk = -(-size // BLOCK_BYTES) * BLOCK_BYTES
         self.size += on_disk - self._sizes.get(name, 0)
         self._sizes[name] = on_disk

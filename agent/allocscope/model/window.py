@@ -4,16 +4,20 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
+from operator import eq, le
 from typing import NamedTuple, TypeVar
 
 from allocscope.model import metrics
 from allocscope.model.metrics import PREFIX, Metric
 from allocscope.model.owner import Owner
-from allocscope.model.sample import Labels, Sample, labels_of, owner_of
+from allocscope.model.sample import Labels, Sample, label_of, labels_of, owner_of
 
 # A label, and the values that it may have.
 Match = str | Collection[str]
 _Key = TypeVar("_Key")
+_Series = Mapping[str, float]
+# What a new run of allocscope counts from.
+_RESTARTED: Mapping[str, _Series] = {}
 _COUNTERS = [
     (metric, node)
     for metric in metrics.TABLE
@@ -61,7 +65,7 @@ class Values:
         return sum(self._series.values())
 
     def by(self, label: str) -> dict[str, float]:
-        return self._sum(lambda text: labels_of(text)[label])
+        return self._sum(lambda text: label_of(text, label))
 
     def by_owner(self) -> dict[Owner, float]:
         return self._sum(owner_of)
@@ -71,7 +75,7 @@ class Values:
         for label, match in matches.items():
             allowed = (match,) if isinstance(match, str) else match
             series = {
-                text: value for text, value in series.items() if (labels_of(text)[label] in allowed) == wanted
+                text: value for text, value in series.items() if (label_of(text, label) in allowed) == wanted
             }
         return Values(series)
 
@@ -126,7 +130,7 @@ class Window:
             # A remote agent's clock may differ from ours, and the steady clock begins again at a reboot.
             span = max(seconds, sample.time - self.last.time)
             seconds = sample.time - started if 0 < sample.time - started < span else span
-            step = _Step({}, sample.series, ())
+            step = _Step(_RESTARTED, sample.series, ())
         if len(self.samples) >= _KEPT_SAMPLES:
             for metric, node in _COUNTERS:
                 self.increase(metric, node=node)
@@ -159,11 +163,8 @@ class Window:
         """How far a counter rose. With `node`, its sum by role, which includes owners without a name."""
         name = _name(metric, node)
         increases = self._increases[name]
-        for step in self._steps[self._steps_added.get(name, 0) :]:
-            before = step.before.get(name, {})
-            if not before and (metric.probe in step.withheld or metric.name in step.withheld):
-                continue
-            for text, now in step.after.get(name, {}).items():
+        for before, after in _rises(self._steps[self._steps_added.get(name, 0) :], metric, name):
+            for text, now in after.items():
                 # A series appears when it first rises above zero. One that fell has expired and come back.
                 if now != (then := before.get(text, 0)):
                     increases[text] += now - then if now > then else now
@@ -224,7 +225,7 @@ class Window:
     def pids(self) -> dict[Owner, list[int]]:
         pids: dict[Owner, list[int]] = {}
         for text in self.last.series.get(_name(metrics.PROCESS_INFO), ()):
-            if _is_pid(pid := labels_of(text)["pid"]):
+            if _is_pid(pid := label_of(text, "pid")):
                 pids.setdefault(owner_of(text), []).append(int(pid))
         # A server in a process of its own shares the role, but the loads that have findings are the client's.
         if clients := [int(pid) for pid in self.now(metrics.CLIENT_INFO).by("pid") if _is_pid(pid)]:
@@ -267,6 +268,33 @@ class Window:
             )
             or "this host (no Nomad client found)"
         )
+
+
+def _rises(steps: Iterable[_Step], metric: Metric, name: str) -> Iterator[tuple[_Series, _Series]]:
+    """A counter before and after each step. Steps in which no series fell or ended are taken as one."""
+    first: _Series = {}
+    last: _Series = {}
+    for step in steps:
+        # A recorded sample builds its series anew whenever it is asked.
+        if not last or step.before is _RESTARTED:
+            yield first, last
+            first = last = step.before.get(name, {})
+        after = step.after.get(name, {})
+        if not last and (metric.probe in step.withheld or metric.name in step.withheld):
+            first = after
+        elif not _has_only_grown(last, after):
+            yield from ((first, last), (last, after))
+            first = after
+        last = after
+    yield first, last
+
+
+def _has_only_grown(before: _Series, after: _Series) -> bool:
+    return (
+        len(before) <= len(after)
+        and all(map(eq, before, after))
+        and all(map(le, before.values(), after.values()))
+    )
 
 
 def started_at(sample: Sample) -> float:

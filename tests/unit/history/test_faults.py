@@ -105,15 +105,14 @@ def test_a_flipped_byte_anywhere_loses_nothing(tmp_path):
         assert contents(bytes(damaged)) == whole, position
 
 
-def test_wider_damage_is_a_gap_to_the_end_of_its_file_and_never_a_wrong_figure(tmp_path):
+def test_a_zeroed_block_is_a_gap_of_its_own_length_and_never_a_wrong_figure(tmp_path):
     record(tmp_path, 200)
-    first = min(tmp_path.iterdir())
-    with first.open("r+b") as file:
-        file.seek(first.stat().st_size - 500)
-        file.write(bytes(64))
+    with min(tmp_path.iterdir()).open("r+b") as file:
+        file.seek(4096)
+        file.write(bytes(1024))
     ((start, end, cause),) = gaps(tmp_path)
-    assert (1600 < start < 1790, end, cause) == (True, 1800, "not-recorded")
-    assert cores(tmp_path, 1000, 1990) == 0.1
+    assert (start > 100, 100 < end - start < 200, cause) == (True, True, "not-recorded")
+    assert [cores(tmp_path, *span) for span in ((0, 1990), (end, end + 60))] == [0.1, 0.1]
     with pytest.raises(NotRecorded, match="with a gap there"):
         cores(tmp_path, start + 40, start + 50)
 

@@ -12,7 +12,9 @@ from allocscope.commands import source
 from allocscope.history.archive import NotRecorded
 from allocscope.history.reading import Column, Reading
 from allocscope.history.recorder import Schedule
-from allocscope.history.segment import Segment, SegmentWriter
+from allocscope.history.segment import Segment
+from allocscope.history.store import STEPS_BETWEEN_KEYS
+from allocscope.history.writer import SegmentWriter
 from allocscope.model import metrics
 from allocscope.model.owner import Owner
 from allocscope.model.sample import parse
@@ -68,7 +70,11 @@ COLUMNS = st.fixed_dictionaries(
 @given(st.lists(COLUMNS, min_size=1, max_size=7), st.randoms())
 def test_any_readings_come_back_in_whatever_order_they_are_asked_for(states, random):
     readings = [
-        Reading(index, index, {name: Column([*each], [*each.values()]) for name, each in state.items()})
+        Reading(
+            index,
+            index,
+            {name: Column([*map(str.encode, each)], [*each.values()]) for name, each in state.items()},
+        )
         for index, state in enumerate(states)
     ]
     found = list(Segment(b"".join(map(SegmentWriter(readings[0]).frame, readings))))
@@ -76,13 +82,15 @@ def test_any_readings_come_back_in_whatever_order_they_are_asked_for(states, ran
         assert dict(found[index].sample().series) == states[index]
 
 
-def test_a_week_of_a_hundred_busy_allocations_fits_the_cap(tmp_path):
-    host = WorkingHost(100, jobs=100)
+@pytest.mark.parametrize("jobs", [40, 100])
+def test_a_week_of_a_hundred_busy_allocations_fits_the_cap(tmp_path, jobs):
+    host = WorkingHost(100, jobs)
     with Recording(host, tmp_path) as recording:
         first, later = (
             recording.run(each, host.work) and next(tmp_path.iterdir()).stat().st_size for each in (2, 10)
         )
-    half_an_hour = first + 178 * (later - first) / 10
+    key = next(tmp_path.iterdir()).stat().st_size - later
+    half_an_hour = first + 178 * (later - first) / 10 + 180 / STEPS_BETWEEN_KEYS * key
     assert half_an_hour * 48 * 7 < Settings().history_bytes
 
 
@@ -102,6 +110,17 @@ def test_there_is_one_reading_in_ten_seconds_and_scrapes_provide_them(interval, 
     assert abs(len(kept) - 60) <= 1
     assert all(4 <= later - earlier <= 16 for earlier, later in pairwise(kept))
     assert taken_unasked <= 3 + (max(0, 60 - 600 / interval) if interval else 60)
+
+
+def test_an_absurd_figure_is_capped_and_stops_nothing(tmp_path):
+    host = Host()
+    with Recording(host, tmp_path) as recording:
+        for size in (5, 2**64 - 1, -(2**63), 2**70, 1.5, 7):
+            host.ledger.replace(metrics.STATEDB_SIZE, {(): size})
+            recording.run(1)
+    stored = recording.archive().readings(MIDNIGHT, recording.now)
+    sizes = [each.sample().series["allocscope_statedb_size_bytes"][""] for each in stored]
+    assert sizes == [5, 2**62, -(2**62), 2**62, 1, 7]
 
 
 def test_a_long_window_keeps_what_ended_owners_used_and_spans_files(tmp_path):

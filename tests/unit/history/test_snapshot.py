@@ -4,6 +4,7 @@ import json
 import random
 import re
 import resource
+import shutil
 import subprocess
 import sys
 import zlib
@@ -16,14 +17,18 @@ from allocscope.commands import snapshot as snapshot_command
 from allocscope.history import frames
 from allocscope.history.anonymize import KEPT_LABELS
 from allocscope.history.archive import Archive
+from allocscope.history.segment import Segment
 from allocscope.history.snapshot import CheckLine
+from allocscope.history.stored_form import VERSION
 from allocscope.model import metrics
 from allocscope.model.sample import parse
 from tests.lab.agent import ALLOCSCOPE
-from tests.lab.recording import MIDNIGHT
+from tests.lab.recording import MIDNIGHT, Recording
+from tests.lab.synthetic import Host
 
-# Written by the first release that recorded. Every later one must open them: never make them anew.
+# Each was written when its format was new. Every later release must open them: never make them anew.
 SAMPLES = Path(__file__).with_name("samples")
+VERSIONS = range(1, VERSION + 1)
 STORM = MIDNIGHT + 33 * 60
 NAMES = (
     "checkout",
@@ -93,9 +98,10 @@ def test_only_labels_that_exist_are_exempt_from_anonymizing():
     assert served >= KEPT_LABELS
 
 
-@pytest.mark.parametrize("source", [("--from", SAMPLES / "v1.snapshot"), ("--history.dir", SAMPLES / "v1")])
-def test_the_first_format_still_opens(command, source):
-    status, document = command("diagnose", "--json", *source, "--at", STORM)
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(("flag", "suffix"), [("--from", ".snapshot"), ("--history.dir", "")])
+def test_every_format_still_opens(command, version, flag, suffix):
+    status, document = command("diagnose", "--json", flag, SAMPLES / f"v{version}{suffix}", "--at", STORM)
     (finding,) = (each for each in document["findings"] if each["kind"] == "consul-polling")
     culprit = finding["culprits"][0]
     assert (status, document["seconds"]) == (1, 70)
@@ -103,10 +109,27 @@ def test_the_first_format_still_opens(command, source):
     assert "40 req/s" in finding["summary"]
 
 
-def test_the_first_format_gives_every_series_as_it_was_served():
-    *_, last = Archive.in_directory(SAMPLES / "v1").readings(0, STORM)
-    served = parse((SAMPLES / "v1.txt").read_bytes(), 0).series
+@pytest.mark.parametrize("version", VERSIONS)
+def test_every_format_gives_every_series_as_it_was_served(version):
+    *_, last = Archive.in_directory(SAMPLES / f"v{version}").readings(0, STORM)
+    served = parse((SAMPLES / f"v{version}.txt").read_bytes(), 0).series
     assert {name: last.sample().series[name] for name in served} == served
+
+
+def test_the_sample_of_the_second_format_can_be_read_backwards():
+    data = next((SAMPLES / "v2").iterdir()).read_bytes()
+    whole, headless = ([dict(each.sample().series) for each in Segment(x)] for x in (data, data[100:]))
+    assert whole == headless != []
+
+
+def test_an_upgraded_agent_goes_on_in_a_directory_of_the_first_format(tmp_path, command):
+    directory = shutil.copytree(SAMPLES / "v1", tmp_path / "history")
+    with Recording(Host(), directory, start=STORM + 600) as recording, recording.serving() as url:
+        recording.run(9)
+        document = command("diagnose", "--json", "--agent", url, "--since", STORM - 120)[1]
+    assert [each["kind"] for each in document["timeline"]] == ["consul-polling"]
+    assert [each["cause"] for each in document["gaps"]] == ["not-running"]
+    assert sorted(path.suffix for path in directory.iterdir()) == [".v1", ".v2"]
 
 
 @pytest.mark.parametrize("arguments", [["diagnose"], ["top", "--once"]])
@@ -123,33 +146,42 @@ def test_opening_one_needs_nothing_of_linux(arguments):
     assert (done.stderr, "checkout" in done.stdout) == ("", True)
 
 
-def with_segments(*segments):
+def with_segments(version, *segments):
     about = json.loads((SAMPLES / "v1.snapshot").read_bytes().split(b"\n")[1])["about"]
     header = {"about": about, "segments": [[STORM - 900, len(each)] for each in segments]}
-    return b"allocscope snapshot 1\n%b\n%b" % (json.dumps(header).encode(), b"".join(segments))
+    return b"allocscope snapshot %d\n%b\n%b" % (version, json.dumps(header).encode(), b"".join(segments))
 
 
-def framed(content):
+def framed(version, content):
     stream = zlib.compress(content if isinstance(content, bytes) else msgspec.msgpack.encode(content), 1)
-    return len(stream).to_bytes(4, "little") + zlib.adler32(stream).to_bytes(4, "little") + stream
+    header = len(stream).to_bytes(4, "little") + zlib.adler32(stream).to_bytes(4, "little")
+    return frames.MARK * (version > 1) + header + stream
+
+
+def holding(version, changes, names=(), labels=()):
+    if version == 1:
+        return framed(1, [1, 1, changes, names, labels])
+    return framed(version, [1, 1, 1, 0, None, changes, dict(enumerate(names)), [*map(str.encode, labels)]])
 
 
 BOMBS = {
-    "one frame": lambda: [framed(bytes(40 << 20))],
-    "many frames": lambda: [framed([1, 1, {0: [bytes(20 << 20)]}, [], []]) * 50],
-    "many segments": lambda: [framed([1, 1, {0: [bytes(20 << 20)]}, [], []])] * 200,
-    "many names": lambda: [framed([1, 1, {}, [], ["ab"] * 400_000]) * 100],
-    "many series": lambda: [framed([1, 1, {0: [[], 1, [], [0] * 3_000_000]}, [["m", 1]], ["a"]])],
+    "one frame": lambda v: [framed(v, bytes(40 << 20))],
+    "many frames": lambda v: [holding(v, {0: [bytes(20 << 20)]}) * 50],
+    "many segments": lambda v: [holding(v, {0: [bytes(20 << 20)]})] * 200,
+    "many that hold nonsense": lambda v: [framed(v, bytes(20 << 20))] * 200,
+    "many names": lambda v: [holding(v, {}, [], ["ab"] * 400_000) * 100],
+    "many series": lambda v: [holding(v, {0: [[], 1, [], [0] * 3_000_000]}, [["m", 1]], ["a"])],
 }
 
 
+@pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("bomb", BOMBS)
-def test_one_that_expands_past_the_limit_is_refused_within_a_cap_on_memory_and_time(tmp_path, bomb):
+def test_one_that_expands_past_the_limit_is_refused_within_a_cap_on_memory_and_time(tmp_path, bomb, version):
     def cap():
         resource.setrlimit(resource.RLIMIT_AS, [512 << 20] * 2)
         resource.setrlimit(resource.RLIMIT_CPU, [10] * 2)
 
-    (tmp_path / "bomb").write_bytes(with_segments(*BOMBS[bomb]()))
+    (tmp_path / "bomb").write_bytes(with_segments(version, *BOMBS[bomb](version)))
     argv = [ALLOCSCOPE, "diagnose", "--from", tmp_path / "bomb"]
     done = subprocess.run(argv, capture_output=True, text=True, preexec_fn=cap)
     assert (done.returncode, bool(re.fullmatch(r".* expands to more than \d+ MiB\n", done.stderr))) == (
@@ -163,9 +195,9 @@ def test_one_that_expands_past_the_limit_is_refused_within_a_cap_on_memory_and_t
     [
         (b"", "is not a snapshot"),
         (b"allocscope snapshot 1\r\n{}", "copied byte for byte"),
-        (b"allocscope snapshot 2\n", "a later allocscope"),
+        (b"allocscope snapshot 3\n", "a later allocscope"),
         (b"allocscope snapshot 1\n" + b"[" * 10**5, "header is damaged"),
-        (with_segments(), "holds no history"),
+        (with_segments(VERSION), "holds no history"),
     ],
     ids=range(5),
 )
@@ -183,6 +215,9 @@ def mutated(value, chance):
     if isinstance(value, list) and value and chance.random() < 0.9:
         index = chance.randrange(len(value))
         return [*value[:index], mutated(value[index], chance), *value[index + 1 :]]
+    if isinstance(value, bytes) and chance.random() < 0.9:
+        changed = mutated(value.decode(errors="replace"), chance)
+        return changed.encode() + b"\xff" * chance.randrange(2) if isinstance(changed, str) else changed
     if isinstance(value, str) and chance.random() < 0.8:
         wrong = chance.choice(['""', '"\x1b[2J\u202e"', '"-1"', '"' + "9" * 5000 + '"', '"\\', '"²"'])
         parts = re.split(r'("[^"]*")', value)
@@ -192,17 +227,22 @@ def mutated(value, chance):
     return chance.choice(numbers if isinstance(value, int) else [*numbers, None, [], "", [[]]])
 
 
-@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 6000), marks=pytest.mark.slow)])
-def test_any_snapshot_gives_an_answer_or_one_line(tmp_path, command, seeds):
-    whole = (SAMPLES / "v1.snapshot").read_bytes()
-    decoded = [msgspec.msgpack.decode(each) for each in frames.unpack(whole.split(b"\n", 2)[2])]
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 3000), marks=pytest.mark.slow)])
+def test_any_snapshot_gives_an_answer_or_one_line(tmp_path, command, seeds, version):
+    whole = (SAMPLES / f"v{version}.snapshot").read_bytes()
+    unpack = frames.unpack if version > 1 else frames.unpack_row
+    decoded = [msgspec.msgpack.decode(each) for each in unpack(whole.split(b"\n", 2)[2])]
     again = ["snapshot", "--anonymize", "--output", tmp_path / "again"]
     for seed in seeds:
         chance, changed = random.Random(seed), list(decoded)
         if seed % 5:
             for index in chance.choices([0, 0, 0, -1, -2, -3, -8], k=2):
                 changed[index] = mutated(changed[index], chance)
-            content = with_segments(b"".join(map(framed, changed)))
+            # Without its first key, it is read backwards.
+            content = with_segments(
+                version, b"".join(framed(version, each) for each in changed[seed % 5 == 1 :])
+            )
         else:
             start = chance.randrange(len(whole) if seed % 2 else 400)
             content = (
