@@ -7,6 +7,7 @@ enum { CPU, WAIT, DISK_READ, DISK_WRITTEN, OOM_KILLS, MAJOR_FAULTS, CPU_BESIDE_T
 #define MAX_ROWS 16384
 #include "census.h"
 #include "counts.h"
+#include "log_pipes.h"
 
 struct settings {
 	u64 start; /* of allocscope, on the monotonic clock */
@@ -63,7 +64,8 @@ INLINE void charge_difference(struct task_struct *task, struct charged *charged)
 	}
 }
 
-INLINE void charge(struct task_struct *task)
+/* Returns the owner. */
+INLINE u32 charge(struct task_struct *task)
 {
 	struct charged *charged = bpf_task_storage_get(&charges, task, NULL, 0);
 
@@ -75,12 +77,13 @@ INLINE void charge(struct task_struct *task)
 		charged = storage_of(&charges, task, &first);
 		if (!charged) {
 			increment(&lost_rows);
-			return;
+			return 0;
 		}
 	}
 	charged->owner = usage_owner_of(task);
 	charged->is_beside_task = ROLE_OF(charged->owner) == TASK && is_beside_task(task);
 	charge_difference(task, charged);
+	return charged->owner;
 }
 
 /* Most threads have slept since the last walk. An array says so with fewer cache misses than their storage. */
@@ -96,6 +99,15 @@ INLINE bool has_run(struct task_struct *task)
 		return !seen;
 	*seen = now;
 	return true;
+}
+
+INLINE void look_again_next_time(struct task_struct *task)
+{
+	u32 slot = (u32)task->pid % RUNTIME_SLOTS;
+	u64 *seen = bpf_map_lookup_elem(&runtimes, &slot);
+
+	if (seen)
+		*seen = 0;
 }
 
 /* A zombie counts for the parent that has not waited for it. That alone earns no host command a name. */
@@ -120,8 +132,13 @@ int take_census(struct bpf_iter__task *context)
 	/* A thread that has never run may be getting its owner just now, and only one of us could make its storage. */
 	if (!task || !task->se.sum_exec_runtime)
 		return 0;
-	if (has_run(task))
-		charge(task);
+	if (has_run(task)) {
+		u32 owner = charge(task);
+
+		/* Only a thread that has run can have filled its log, and then it sleeps. */
+		if (ROLE_OF(owner) == TASK && report_full_logs(context, task, owner))
+			look_again_next_time(task);
+	}
 	if (stands_for_process(task)) {
 		struct headcount *count = count_process(task, usage_owner_of(task));
 

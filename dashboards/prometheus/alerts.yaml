@@ -146,6 +146,18 @@ groups:
       description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
       runbook_url: docs/runbook.md#host-saturated
       dashboard: /d/allocscope-node?var-node={{ urlquery $labels.instance }}
+  - alert: AllocscopeLogBlocked
+    expr: max_over_time(allocscope_finding{kind="log-blocked"}[5m]) or max_over_time(allocscope_finding{exported_kind="log-blocked"}[5m])
+    for: 10m
+    labels:
+      severity: '{{ (or $labels.exported_severity $labels.severity) }}'
+      kind: log-blocked
+      cause: unread
+    annotations:
+      summary: 'A task is blocked on its logs on {{ $labels.instance }}: {{ if (or $labels.exported_nomad_job $labels.nomad_job) }}job {{ (or $labels.exported_namespace $labels.namespace) }}/{{ (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else if eq (or $labels.exported_role $labels.role) "host" }}process {{ (or $labels.exported_process $labels.process) }}{{ else if match "^(host|agent|executor|task|logmon|docker_logger|runtime|consul)$" (or $labels.exported_role $labels.role) }}role {{ (or $labels.exported_role $labels.role) }}{{ else }}no single culprit{{ end }}.'
+      description: Run `allocscope diagnose --since 15m` there for the allocation, the PID and the remedy.
+      runbook_url: docs/runbook.md#log-blocked
+      dashboard: '{{ if (or $labels.exported_nomad_job $labels.nomad_job) }}/d/allocscope-job?var-namespace={{ urlquery (or $labels.exported_namespace $labels.namespace) }}&var-nomad_job={{ urlquery (or $labels.exported_nomad_job $labels.nomad_job) }}{{ else }}/d/allocscope-node?var-node={{ urlquery $labels.instance }}{{ end }}'
   - alert: AllocscopeLogFlood
     expr: max_over_time(allocscope_finding{kind="log-flood"}[5m]) or max_over_time(allocscope_finding{exported_kind="log-flood"}[5m])
     for: 10m

@@ -204,6 +204,12 @@ CONSUL_TLS_EXCHANGES = _owned(
     "An estimate of the requests to Consul under TLS, from the sizes and turns of its records.",
     probe="consul",
 )
+CONSUL_TLS_REGISTRATIONS = _owned(
+    "consul_tls_registrations_total",
+    "counter",
+    "Services that the agent registered for an allocation under TLS, from Consul's files on this host.",
+    probe="consul",
+)
 CONSUL_HELD = _owned(
     "consul_held_connections",
     "gauge",
@@ -312,6 +318,14 @@ DISK_WRITTEN = _owned(
     "Bytes written, or left in the page cache to be written.",
     unit="bytes",
     probe="usage",
+)
+LOG_BLOCKED_SECONDS = _owned(
+    "task_log_blocked_seconds_total",
+    "counter",
+    "Time between readings in which a task's log FIFO was full and nothing was read from it.",
+    unit="seconds",
+    probe="usage",
+    by=TASK_LABELS,
 )
 OOM_KILLS = _owned("oom_kills_total", "counter", "Processes ended by the OOM killer.", probe="usage")
 MEMORY_RSS = _owned(

@@ -20,6 +20,7 @@ from allocscope.signals.consul_routes import METHODS, ROUTES
 from allocscope.signals.consul_sockets import ConsulSockets
 from allocscope.signals.consul_watch import ConsulWatch
 from allocscope.signals.counts import CountingProbe
+from allocscope.signals.registrations import Registrations
 from allocscope.signals.signal import Context
 
 # A row's detail and columns, as bpf/exchange.h and bpf/connection.h pack them.
@@ -45,6 +46,7 @@ class Consul(CountingProbe):
         super().__init__(context)
         self.watch = ConsulWatch(self.probe, self._root, self.ledger, self.settings.consul_ports)
         self._sockets = ConsulSockets(self.probe.map("connections"), self.watch, self.registry)
+        self._registrations = Registrations(self.ledger, ProcFs())
         self.news_fd = self.probe.map("news").fd
 
     def configure(self, probe: BpfObject) -> None:
@@ -63,6 +65,7 @@ class Consul(CountingProbe):
 
     def tick(self) -> None:
         self.watch.keep_up()
+        self._registrations.look(self.watch.consul_pids)
 
     def close(self) -> None:
         self.watch.close()
@@ -103,12 +106,13 @@ class Consul(CountingProbe):
         self.watch.keep_up()
         self._sockets.read()
         super().read()
+        self._registrations.look(self.watch.consul_pids)
 
     def unmeasured(self) -> Mapping[Metric, str]:
         if self.watch.is_blind:
             ours = (metric for metric in metrics.TABLE if metric.probe == self.name)
             return dict.fromkeys(ours, "Consul has no HTTP port, and calls over a unix socket are not seen")
-        return self._sockets.unmeasured()
+        return {**self._sockets.unmeasured(), **self._registrations.unmeasured()}
 
     def ids_in_use(self) -> Collection[int]:
         """Sockets outlive processes, and a check's next update may be minutes away."""

@@ -9,6 +9,7 @@ from allocscope.kernel.bpf import BpfObject
 from allocscope.kernel.layouts.usage import SETTINGS
 from allocscope.model import metrics
 from allocscope.signals.counts import CountingProbe
+from allocscope.signals.log_pipes import LogPipes
 
 _COLUMNS = (
     metrics.CPU_SECONDS,
@@ -32,7 +33,8 @@ class Usage(CountingProbe):
 
     def start(self) -> None:
         self.probe.attach("charge_at_exit", "charge_at_free")
-        self.walk = self.probe.iterator("take_census")
+        take_census, log_pipes = self.probe.iterator("take_census"), LogPipes(self.registry)
+        self.walk = lambda: log_pipes.note(take_census())
         self.list_address_spaces = self.probe.iterator("list_address_spaces")
 
     def route(self, account: Account, detail: int, column: int) -> Sink:

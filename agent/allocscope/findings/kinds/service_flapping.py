@@ -8,8 +8,8 @@ from allocscope.findings.finding import Advice, Finding, who
 from allocscope.findings.kind import Inquiry, Kind, Limit
 from allocscope.model import metrics
 from allocscope.model.owner import Owner
-from allocscope.model.units import count
-from allocscope.model.window import Window, values
+from allocscope.model.units import count, duration
+from allocscope.model.window import values
 
 # Nomad compares its services with Consul's every 30 s, so a window holds two of these.
 TIMES = Limit("times", 2, "separate times that the agent registers the services of one running allocation")
@@ -17,8 +17,8 @@ TIMES = Limit("times", 2, "separate times that the agent registers the services 
 _REGISTER, _DEREGISTER = "/v1/agent/service/register", "/v1/agent/service/deregister/:id"
 _ADVICE = {
     "removed": Advice(
-        "The suspects remove services from this Consul agent, and Nomad puts them back within 30 s. A Nomad"
-        " client does that to the services of any other that uses the same Consul agent.",
+        "The suspects remove services from this Consul agent, probably these, and Nomad puts them back within"
+        " 30 s. A Nomad client does that to the services of any other that uses the same Consul agent.",
         "Give each Nomad client a Consul agent of its own, or stop whatever else removes them.",
     ),
     "differs": Advice(
@@ -27,18 +27,26 @@ _ADVICE = {
         "The Nomad agent's log at the level trace says which field differs. Check that Consul is not"
         " restarting.",
     ),
+    "hidden": Advice(
+        "TLS hides why. Possibly a second Nomad client on this Consul agent removes the services, or Consul"
+        " holds them in another form than the job, so that Nomad keeps correcting them.",
+        "'consul monitor -log-level=debug' shows each request to deregister, and who sent it. Give each Nomad"
+        " client a Consul agent of its own.",
+    ),
 }
 
 
 def rule(inquiry: Inquiry) -> Finding | None:
     window = inquiry.window
-    if window.increase(metrics.CONSUL_REQUESTS, node=True).where(route=_REGISTER).total() < inquiry.limit(
-        TIMES
-    ):
+    plain = window.increase(metrics.CONSUL_REQUESTS, node=True).where(route=_REGISTER).total()
+    hidden = window.increase(metrics.CONSUL_TLS_REGISTRATIONS, node=True).total()
+    if max(plain, hidden) < inquiry.limit(TIMES):
         return None
     # An allocation registers all of its services at once, so it is the occasions that count.
     totals = (
-        values(each, metrics.CONSUL_REQUESTS).where(route=_REGISTER).by("alloc_id") for each in window.samples
+        values(each, metrics.CONSUL_TLS_REGISTRATIONS).by("alloc_id")
+        | values(each, metrics.CONSUL_REQUESTS).where(route=_REGISTER).by("alloc_id")
+        for each in window.samples
     )
     times = Counter(
         alloc_id
@@ -64,23 +72,21 @@ def rule(inquiry: Inquiry) -> Finding | None:
         for owner, n in removals.items()
         if owner.role != "agent" or not owner.alloc_id or owner.alloc_id in affected
     }
-    cause = "removed" if removals else "differs"
-    culprits = inquiry.rank(flapping, lambda of: f"registered {count(of(flapping), 'time')}")
+    cause = "removed" if removals else "hidden" if hidden > plain else "differs"
+    jobs = inquiry.rank(flapping, lambda of: f"registered {count(of(flapping), 'time')}")
     return Finding(
         "warning",
         cause,
         max(flapping.values()) / inquiry.limit(TIMES),
-        f"{who(culprits)} has services that come and go in Consul.",
-        f"The agent keeps registering the services of {count(len(flapping), 'running allocation')} anew.",
+        f"{who(jobs)} has services that "
+        + ("come and go in Consul." if removals else "Nomad registers in Consul again and again."),
+        f"The agent registered the services of {count(len(flapping), 'running allocation')} up to"
+        f" {count(max(flapping.values()), 'time')} in {duration(window.seconds)}.",
         [_ADVICE[cause]],
-        culprits,
+        [] if removals else jobs,
         suspects=inquiry.rank(removals, lambda of: count(of(removals), "removal")),
+        victims=jobs if removals else [],
     )
-
-
-def _hidden_by_tls(window: Window) -> str | None:
-    encrypted = window.now(metrics.CONSUL_TLS_EXCHANGES, node=True).where(role="agent").total()
-    return "TLS hides which requests the Nomad agent makes" if encrypted else None
 
 
 KIND = Kind(
@@ -89,10 +95,10 @@ KIND = Kind(
     {
         "removed": "Something removes services from this Consul agent.",
         "differs": "Nothing was seen to remove them.",
+        "hidden": "TLS hides whether anything removes them.",
     },
     (TIMES,),
     rule,
-    needs=(metrics.CONSUL_REQUESTS,),
-    blind=_hidden_by_tls,
+    needs=(metrics.CONSUL_REQUESTS, metrics.CONSUL_TLS_REGISTRATIONS),
     each_job=True,
 )

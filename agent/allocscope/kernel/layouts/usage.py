@@ -25,4 +25,5 @@ class Headcount(NamedTuple):
 
 SETTINGS = Layout("usage", "settings", start="Q", page_size="Q")
 HEADCOUNT = Layout("usage", "headcount", **dict(zip(Headcount._fields, 7 * "Q" + 8 * "I", strict=True)))
+FULL_LOG = Layout("usage", "full_log", inode="Q", owner="I", tail="I")
 ADDRESS_SPACE_SIZE = Layout("usage", "address_space_size", anon="Q", shared="Q", owner="I", pid="I")
