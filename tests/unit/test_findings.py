@@ -407,6 +407,106 @@ def test_faults_at_the_limit_are_thrashing_and_never_a_want_of_cpu(host, limit, 
     assert list(judge(window).findings) == kinds
 
 
+def stall(host, allocation, resource, share):
+    """As cgroup v2 gives it: a task with one thread has as much `full` as `some`, and always some of each."""
+    for each, seconds in {"cpu": 0.3, "io": 0.1, "memory": 0.01, resource: 65 * share}.items():
+        for extent in ("some", "full"):
+            host.charge(metrics.PRESSURE, allocation.task, seconds * SECOND, each, extent)
+
+
+@pytest.mark.parametrize(
+    ("share", "cache", "found"), [(0.4, 60, True), (0.05, 60, False), (0.4, 10, False)], ids=str
+)
+def test_a_stall_on_memory_at_the_limit_is_thrashing_without_any_fault(host, share, cache, found):
+    allocations = [host.allocate("reader") for _ in range(3)]
+    with host.window() as window:
+        for allocation in allocations:
+            hold(host, allocation, 66, 128, cache)
+            stall(host, allocation, "memory", share)
+    findings = judge(window).findings
+    assert list(findings) == ["memory-thrashing"] * found
+    for finding in findings.values():
+        assert finding.summary == "3 tasks are stalled on memory 40% of the time."
+        assert finding.culprits[0].evidence == "378 MiB of 384 MiB, stalled 40%"
+        assert "Possibly" in finding.advice[0].cause
+
+
+def test_a_task_that_stalls_and_faults_is_not_starved_or_greedy(host):
+    allocation = host.allocate("index")
+    hold(host, allocation, 5, 32, cache=26)
+    with host.window() as window:
+        stall(host, allocation, "memory", 0.8)
+        host.charge(metrics.MAJOR_FAULTS, allocation.task, 65 * 100)
+        host.use_cpu(allocation.task, 12)
+        host.charge(metrics.CPU_WAIT_SECONDS, allocation.task, 30 * SECOND)
+    finding = only(window, "memory-thrashing")
+    assert (round(finding.excess), finding.culprits[0].evidence[-25:]) == (8, "100 faults/s, stalled 80%")
+
+
+def test_tasks_that_stall_on_a_full_host_are_its_victims(host):
+    squeezed, hoarder = host.allocate("web"), Owner("host", process="java")
+    hold(host, squeezed, 20, 512)
+    host.gauges[metrics.MEMORY_ANON][hoarder] = 60 * GIB
+    host.ledger.replace(metrics.HOST_MEMORY_AVAILABLE, {(): GIB})
+    with host.window() as window:
+        stall(host, squeezed, "memory", 0.3)
+    finding = only(window, "memory-thrashing")
+    assert (finding.cause, owners(finding.culprits), names(finding.victims)) == ("host", [hoarder], ["web"])
+
+
+@pytest.mark.parametrize("busy", [0.95, 0.3])
+def test_tasks_that_stall_on_io_are_victims_only_of_a_busy_disk(host, busy):
+    hog, readers, calm = host.allocate("hog"), [host.allocate("web") for _ in range(4)], host.allocate("calm")
+    with host.window() as window:
+        host.ledger.count(metrics.DISK_BUSY, round(65 * busy * SECOND), *DISK)
+        host.charge(metrics.DISK_WRITTEN, hog.task, 65 * 200 * MIB)
+        stall(host, calm, "io", 0.01)
+        for allocation in (hog, *readers):
+            stall(host, allocation, "io", 0.6)
+    victims = [each[:3:2] for found in judge(window).findings.values() for each in found.victims]
+    assert victims == [("web", "waits for a disk 60% of the time")] * (busy > 0.7)
+
+
+def test_a_task_that_waits_for_its_syncs_does_not_make_an_idle_disk_busy(host):
+    task = host.allocate("journal").task
+    with host.window() as window:
+        host.ledger.count(metrics.DISK_BUSY, 6 * SECOND, *DISK)
+        host.charge(metrics.FSYNCS, task, 65_000, "other")
+        host.charge(metrics.FSYNC_SECONDS, task, 45 * SECOND, "other")
+    assert only(window, "disk-io").headline == "Job journal spends much of its time waiting for syncs."
+
+
+@pytest.mark.parametrize(("blocked", "found"), [(range(3, 7), True), (range(4), False), ((), False)], ids=str)
+def test_a_full_log_is_a_finding_while_it_stays_unread(host, blocked, found):
+    allocation = host.allocate("stuck")
+    window = steps(
+        host,
+        lambda step: host.charge(
+            metrics.LOG_BLOCKED_SECONDS, allocation.task, 10 * SECOND * (step in blocked)
+        ),
+    )
+    pids = [each.culprits[0].members[0].pid for each in judge(window).findings.values()]
+    assert pids == [allocation.pids[allocation.logmon]] * found
+
+
+def test_flapping_is_unknown_where_tls_hides_it_and_consul_keeps_no_files(host):
+    host.ledger.replace(metrics.UNMEASURED_INFO, {(metrics.CONSUL_TLS_REGISTRATIONS.name, "no files"): 1})
+    assert judge(still(host)).unknown == {"service-flapping": "no files"}
+
+
+def test_harm_is_never_told_as_part_of_a_mere_mention(host):
+    allocation = host.allocate("new")
+    with host.window() as window:
+        host.ledger.replace(metrics.ALLOC_CONSUL_WATCH_INFO, {(allocation.id, "deployment"): 1})
+        host.ask_consul(AGENT, SERVICES, 65 * 28)
+        host.charge(metrics.TEMPLATE_RENDERS, Owner("agent", allocation.id, "main"), 900)
+    verdict = judge(window)
+    assert [(kind, each.severity, each.part_of) for kind, each in verdict.findings.items()] == [
+        ("template-renders", "warning", None),
+        ("consul-polling", "info", None),
+    ]
+
+
 def test_a_busy_disk_has_culprits_and_victims(host):
     hog, database = host.allocate("hog").task, host.allocate("database").task
     with host.window() as window:
@@ -581,6 +681,18 @@ def test_idle_helpers_memory_is_set_against_the_hosts(host, gibibytes, expected)
     assert [each.severity for each in findings] == expected
     for finding in findings:
         assert names(finding.culprits)[0] == "tiny" and "collection_interval" not in advice_text(finding)
+
+
+def test_a_task_that_a_busy_agent_starves_is_part_of_that_story(host):
+    caller, small = host.allocate("shipper").task, host.allocate("small").task
+    with host.window() as window:
+        busy_host(host, 1)
+        host.use_cpu(AGENT, 65 * 3.5)
+        host.charge(metrics.API_RESPONSE_BYTES, caller, 65 * 90e6, "4646")
+        host.charge(metrics.CPU_WAIT_SECONDS, small, 40 * SECOND)
+    verdict = judge(window)
+    assert verdict.findings["cpu-starved"].part_of == "nomad-overhead"
+    assert verdict.headline == "Job shipper keeps the Nomad agent busy through its API."
 
 
 def test_a_busy_agent_is_blamed_on_its_caller(host):

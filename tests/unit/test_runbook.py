@@ -6,17 +6,15 @@ from pathlib import Path
 from allocscope.findings.kinds import KINDS
 
 RUNBOOK = Path(__file__).parents[2] / "docs/runbook.md"
-RULE = re.compile(r"(^## (\S+)\n(?:(?!^## ).)*?<!-- rule -->\n).*?(<!-- end -->)", re.MULTILINE | re.DOTALL)
+RULE = re.compile(r"(^## (\S+)\n(?:(?!^## ).)*?<!--rule-->\n).*?(<!--end-->)", re.MULTILINE | re.DOTALL)
 
 
-def tables(kind):
+def generated(kind):
     lines = [
         "",
-        "| Limit | Default | Counts |",
-        "|---|---|---|",
-        *(f"| `{limit.name}` | {limit.default:.12g} | {limit.meaning} |" for limit in kind.limits),
+        *(f"- `{limit.name}`: {limit.default:.12g} {limit.meaning}" for limit in kind.limits),
         "",
-        *(f"- Cause `{cause}`: {meaning}" for cause, meaning in kind.causes.items()),
+        f"Cause{'s' * (len(kind.causes) > 1)}: {', '.join(f'`{cause}`' for cause in kind.causes)}.",
         "",
     ]
     return "".join(f"{line}\n" for line in lines)
@@ -25,7 +23,7 @@ def tables(kind):
 def test_each_kind_has_a_section_with_its_limits_and_causes(request):
     text = RUNBOOK.read_text()
     assert sorted(match[2] for match in RULE.finditer(text)) == sorted(KINDS)
-    expected = RULE.sub(lambda match: match[1] + tables(KINDS[match[2]]) + match[3], text)
+    expected = RULE.sub(lambda match: match[1] + generated(KINDS[match[2]]) + match[3], text)
     if request.config.getoption("--regenerate"):
         RUNBOOK.write_text(expected)
     assert RUNBOOK.read_text() == expected

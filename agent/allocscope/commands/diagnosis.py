@@ -120,7 +120,7 @@ def _consequence(title: str, finding: Finding, width: int, every_culprit: bool) 
     """What follows from the finding above it goes with that one's remedy, unless others take part in it."""
     yield f"  With it: {title}"
     blamed = [party for party in (*finding.culprits, *finding.suspects) if party.name != "agent"]
-    if every_culprit or finding.victims or blamed[0].share < 0.5:
+    if every_culprit or finding.victims or not blamed or blamed[0].share < 0.5:
         yield from (f"  {line}" for line in finding_lines(finding, width - 2, every_culprit))
     else:
         yield from wrapped(finding.summary, width, "    ")
@@ -187,9 +187,14 @@ def _party_cells(party: Party) -> tuple[str, ...]:
 
 
 def _pids(party: Party) -> str:
-    live = {member.pid: member.alloc_id[:SHORT_ID] for member in party.members if member.pid}
+    several = len({member.alloc_id for member in party.members}) > 1
+    live = {
+        member.pid: member.alloc_id[:SHORT_ID] if several else f"{member.task} {member.role}".strip()
+        for member in party.members
+        if member.pid
+    }
     if len(live) > 1:
-        listed = [f"{pid} ({allocation})" for pid, allocation in live.items()]
+        listed = [f"{pid} ({whose})" for pid, whose in live.items()]
     else:
         listed = list(
             dict.fromkeys(member.alloc_id[:SHORT_ID] for member in party.members if member.alloc_id)

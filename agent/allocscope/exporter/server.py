@@ -3,7 +3,7 @@
 import asyncio
 import io
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from allocscope.exporter.http import Refusal, Request, Response, text_response
 from allocscope.exporter.landing import landing_page
 from allocscope.exporter.listener import listen, url_of
 from allocscope.exporter.worker import Worker
+from allocscope.findings.verdict import Verdict
 from allocscope.history.archive import RECENT_PATH
 from allocscope.model.metrics import LEVELS, Level
 
@@ -37,7 +38,7 @@ class Server:
         web_config: Path | None,
         render: Callable[[Level], Iterable[Part]],
         healthy: Callable[[], bool],
-        verdict: Callable[[], Sequence[str]] = tuple,
+        verdict: Callable[[], Verdict | None] = lambda: None,
     ) -> None:
         """Bind the address. `healthy` and `verdict` are called on the serving thread, and must not wait."""
         self._verdict = verdict

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from allocscope.findings.finding import Culprit, Finding, Party
+from allocscope.findings.finding import Advice, Culprit, Finding, Party
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
 from allocscope.model.owner import Job, Owner, Role
@@ -25,7 +25,7 @@ Summer = Callable[[Mapping[_Bearer, float]], float]
 class Limit(NamedTuple):
     name: str
     default: float
-    # What the number counts, for the runbook.
+    # What follows the number in the runbook.
     meaning: str
 
 
@@ -89,17 +89,31 @@ class Inquiry:
         parties = []
         for party in self.by_party(loads):
             bearers = sorted(party, key=lambda bearer: (-loads[bearer], bearer))
-            first = _owner(bearers[0])
-            name = self._names(bearers[0]).job_name or first.alloc_id[:8] or first.process or first.role
-            members = [member(bearer) for bearer in bearers]
+            name, members = self._name(bearers[0]), [member(bearer) for bearer in bearers]
             parties.append(Party(name, sum(party.values()) / whole, evidence(bearers), members))
         return sorted(parties, key=lambda party: (-party.share, party.name))
+
+    def advice_by_job(self, causes: Mapping[Owner, str], advice: Mapping[str, Advice]) -> list[Advice]:
+        """The advice for each of these causes, in their order. Where they differ, each says whose it is."""
+        jobs: dict[str, dict[str, None]] = {}
+        for owner, cause in causes.items():
+            jobs.setdefault(cause, {})[self._name(owner)] = None
+        if len(jobs) == 1:
+            return [advice[cause] for cause in jobs]
+        return [
+            advice[cause]._replace(cause=f"For {listed(list(names))}: {advice[cause].cause}")
+            for cause, names in jobs.items()
+        ]
 
     @cached_property
     def _main_tasks(self) -> dict[Owner, Owner]:
         """For what is charged to an allocation as a whole, its oldest task gives the PID."""
         tasks = sorted((pids, task) for task, pids in self.window.pids.items() if task.role == "task")
         return {Owner("task", task.alloc_id): task for _, task in reversed(tasks)}
+
+    def _name(self, bearer: Bearer) -> str:
+        owner = _owner(bearer)
+        return self._names(bearer).job_name or owner.alloc_id[:8] or owner.process or owner.role
 
     def _names(self, bearer: Bearer) -> AllocationNames:
         return (

@@ -111,11 +111,15 @@ def _as_stories(found: dict[str, Finding]) -> dict[str, Finding]:
     def blamed(finding: Finding) -> list[str]:
         return [party.name for party in (*finding.culprits, *finding.suspects) if party.name != "agent"]
 
+    def explains(name: str, finding: Finding) -> bool:
+        # Harm must not be tucked away under something that pages nobody.
+        if found[name].severity == "info" != finding.severity:
+            return False
+        is_nomads_cpu = (name, found[name].cause, finding.cause) == ("nomad-overhead", "cpu", "nomad")
+        return is_nomads_cpu or bool({*blamed(finding)[:1]} & {*blamed(found[name])})
+
     def first_cause(name: str) -> str:
-        leader = blamed(found[name])[:1]
-        causes = (
-            each for each in KINDS[name].follows if each in found and set(leader) & {*blamed(found[each])}
-        )
+        causes = (each for each in KINDS[name].follows if each in found and explains(each, found[name]))
         return next(map(first_cause, causes), name)
 
     def badness(name: str) -> tuple[int, float]:

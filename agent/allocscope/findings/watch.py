@@ -80,17 +80,6 @@ class Watch:
             metrics.KERNEL_INFO: {(self._kernel,): 1},
         }
 
-    def lines(self) -> list[str]:
-        """The verdict in a few plain sentences. Any thread may ask."""
-        if not (verdict := self.verdict):
-            return ["There is no verdict yet. The first comes 10 s after the start."]
-        findings, unknown = verdict.findings, verdict.unknown
-        return [
-            verdict.headline,
-            *(f"{each.severity} {name}: {each.headline} {each.summary}" for name, each in findings.items()),
-            *(f"unknown {name}: {reason}." for name, reason in unknown.items()),
-        ]
-
 
 def _series(kind: Kind, finding: Finding) -> Iterator[tuple[str, ...]]:
     head = kind.name, finding.cause, finding.severity

@@ -7,7 +7,7 @@ from allocscope.model import metrics
 from allocscope.model.units import count
 from allocscope.model.window import values
 
-TASKS = Limit("tasks", 1, "tasks that run under Nomad's helpers while no client agent does")
+TASKS = Limit("tasks", 1, "task that runs while no client agent does")
 
 
 def rule(inquiry: Inquiry) -> Finding | None:

@@ -11,12 +11,12 @@ from allocscope.model.units import count, duration, number, size
 # Go's collector lets a steady heap swing by up to a factor of two, so the lowest values are compared.
 RATIO = Limit("ratio", 1.5, "times its lowest memory of up to six hours ago that the Nomad agent holds")
 BYTES = Limit("bytes", 256 * 2**20, "bytes by which it has grown in that time")
-SHARE = Limit("share", 0.25, "of the host's memory that it holds, growing or not, if that is over 1 GiB")
+SHARE = Limit("share", 0.25, "of the host's memory that it holds, growing or not")
+LEAST_BYTES = Limit("least-bytes", 2**30, "bytes that this share must come to")
 
-_LEAST_BYTES = 2**30
 _MANY_ENDED = 200
 _LEAK = Advice(
-    "The client carries few ended allocations, so this is possibly a leak, or a server in the same process.",
+    "Few ended allocations were seen, so this is possibly a leak, or a Nomad server on the same host.",
     "Take heap profiles with 'nomad operator debug', then restart the agent. Its tasks keep running.",
 )
 
@@ -29,7 +29,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
     earlier, latest = floors.get("earlier", 0), floors.get("latest", 0)
     grown = latest - earlier if earlier and age and latest >= inquiry.limit(RATIO) * earlier else 0
     memory = window.now(metrics.HOST_MEMORY).total()
-    largeness = held / max(inquiry.limit(SHARE) * memory, _LEAST_BYTES) if memory else 0
+    largeness = held / max(inquiry.limit(SHARE) * memory, inquiry.limit(LEAST_BYTES)) if memory else 0
     growing = grown >= inquiry.limit(BYTES)
     if not growing and largeness < 1:
         return None
@@ -39,7 +39,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
     many = sum(ended.values()) >= _MANY_ENDED
     carrying = Advice(
         f"The agent holds each allocation that the servers list for the node, with its whole job, and"
-        f" {number(sum(ended.values()))} of them have ended. Possibly they are what it grows by.",
+        f" {number(sum(ended.values()))} of them have ended. Possibly they take up the memory.",
         f"{forget_ended_allocations(window)} If it stays large, restart the agent. Its tasks keep running.",
     )
     return Finding(
@@ -67,7 +67,7 @@ KIND = Kind(
         "growing": "It has grown while its live allocations have not.",
         "large": "It holds a large part of the host.",
     },
-    (RATIO, BYTES, SHARE),
+    (RATIO, BYTES, SHARE, LEAST_BYTES),
     rule,
     needs=(metrics.HOST_MEMORY, metrics.MEMORY_ANON),
     alert_after="1h",

@@ -10,11 +10,9 @@ from allocscope.model.sample import Sample
 from allocscope.model.units import count, number
 from allocscope.model.window import values
 
-CAP = Limit(
-    "cap", 200, "connections that Consul allows from one address, where its own setting cannot be read"
-)
+CAP = Limit("cap", 200, "connections from one address, if Consul's own setting cannot be read")
 SHARE = Limit("share", 0.8, "of that cap in use")
-REFUSALS = Limit("refusals", 1, "connections that Consul turned away")
+REFUSALS = Limit("refusals", 1, "connection that Consul turned away")
 
 # From this share of the connections, a holder is a culprit even if it is refused too.
 _NOTABLE_SHARE = 0.2

@@ -10,11 +10,11 @@ from allocscope.model.units import count, number, size
 from allocscope.model.window import Values, Window
 
 # A settled agent makes about 1 a second, and an allocation whose health is undecided 4.
-READS = Limit("reads", 20, "GET requests a second from all callers, with those estimated under TLS")
+READS = Limit("reads", 20, "GET requests a second from all callers")
 BYTES = Limit("bytes", 500_000, "bytes of responses a second to all callers")
 # Three callers that fetch both lists every 5 s, as executors did before Nomad 0.6.
 LIST_READS = Limit(
-    "list-reads", 1, "requests a second for the full lists, except from Nomad's agent and Consul"
+    "list-reads", 1, "request a second for the full lists, except from Nomad's agent and Consul"
 )
 # One such caller, once the lists reach 50 KB.
 LIST_BYTES = Limit("list-bytes", 10_000, "bytes of those lists a second")
@@ -142,7 +142,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         cause,
         excess,
         headline,
-        f"Consul sends {what} to {count(len(loads), 'caller')}:"
+        f"{count(len(loads), 'caller asks', 'callers ask')} Consul for {what}:"
         f" {traffic(node.reads, node.received.total())}.",
         advice,
         culprits,

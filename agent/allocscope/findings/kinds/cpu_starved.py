@@ -23,7 +23,7 @@ _PROTECT = (
 _ADVICE = {
     "tasks": Advice(
         "The culprits use far more CPU than they reserve. Nomad places tasks by their reservations, so it has"
-        " put more here than the host can run.",
+        " left no room for that.",
         "Set the culprits' resources.cpu to what they use, so that Nomad makes room for them, or make them"
         " use less: 'allocscope explain' with the allocation shows the code.",
     ),

@@ -7,8 +7,8 @@ from allocscope.findings.readings import of_a_core, percent
 from allocscope.model import metrics
 from allocscope.model.units import count, number
 
-PERIODS = Limit("periods", 0.25, "of the periods in which a task ran, in which it used up its quota")
-TIME = Limit("time", 0.05, "of the time that it was held back")
+PERIODS = Limit("periods", 0.25, "of its periods in which a task uses up its quota")
+TIME = Limit("time", 0.05, "of the time that it is held back")
 
 _RAISE = "Raise resources.cpu, from which the quota follows"
 _BY_DRIVER = Advice(

@@ -11,9 +11,9 @@ from allocscope.model.owner import Owner
 from allocscope.model.units import number, size
 from allocscope.model.window import Window, values
 
-HOURS = Limit("hours", 1, "hours until a disk under Nomad's directories is full, at a steady pace")
-OVERRUN_HOURS = Limit("overrun-hours", 24, "such hours, if the writer is past its ephemeral_disk")
-FREE = Limit("free", 0.05, "of the disk's room or inodes that is left")
+HOURS = Limit("hours", 1, "hour until the disk is full")
+OVERRUN_HOURS = Limit("overrun-hours", 24, "hours instead, if the writer is past its `ephemeral_disk`")
+FREE = Limit("free", 0.05, "of the disk's room or inodes left")
 
 _CRITICAL_SECONDS = 600
 # Their logs are rotated, so what they add is soon deleted again.

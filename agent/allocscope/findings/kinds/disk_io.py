@@ -7,7 +7,7 @@ from allocscope.model import metrics
 from allocscope.model.owner import Owner
 from allocscope.model.units import number, size
 
-BUSY = Limit("busy", 0.7, "of the time that a disk under Nomad's directories is busy")
+BUSY = Limit("busy", 0.7, "of the time that the disk is busy")
 SYNCING = Limit("syncing", 0.5, "of the time that one process outside Nomad's agent waits for its syncs")
 
 # From this share of the time spent waiting for the disk, a bystander is a victim.
@@ -19,7 +19,7 @@ _APART = (
 )
 _ADVICE = {
     "syncs": Advice(
-        "The culprit syncs about as fast as the disk allows, and other writers have to queue behind that.",
+        "Most of the culprit's load is syncs, and each of them has to wait for the disk.",
         f"Make it sync less often, by gathering its writes. {_APART}",
     ),
     "writes": Advice(
@@ -38,7 +38,8 @@ def rule(inquiry: Inquiry) -> Finding | None:
         by_device(window, metrics.DISK_BUSY).items(), key=lambda item: item[1], default=("", 0)
     )
     waiting = window.rate(metrics.FSYNC_SECONDS).at_least(_SUFFERS).by_owner()
-    syncing = max((share for owner, share in waiting.items() if owner.role != "agent"), default=0)
+    syncers = {owner: share for owner, share in waiting.items() if owner.role != "agent"}
+    syncing = max(syncers.values(), default=0)
     excess = max(busy / inquiry.limit(BUSY), syncing / inquiry.limit(SYNCING))
     if excess < 1:
         return None
@@ -70,10 +71,16 @@ def rule(inquiry: Inquiry) -> Finding | None:
     culprits = inquiry.rank(heavy, describe, whole)
     stalled = window.rate(metrics.PRESSURE).at_least(_SUFFERS).where(resource="io", extent="some").by_owner()
     stalled = {owner: share for owner, share in (waiting | stalled).items() if owner not in heavy}
-    victims = inquiry.rank(stalled, lambda of: f"waits for the disk {percent(of(stalled))} of the time")
+    each = dict.fromkeys(stalled, 1.0)
+    victims = inquiry.rank(
+        stalled, lambda of: f"waits for a disk {percent(min(1, of(stalled) / of(each)))} of the time"
+    )
     cause = max(by_cause, key=lambda cause: sum(by_cause[cause].get(owner, 0) for owner in heavy))
+    headline = f"{who(culprits)} keeps the disk busy"
     if busy < inquiry.limit(BUSY):
         cause = "syncs"
+        slowest = inquiry.rank({max(syncers, key=syncers.__getitem__): 1.0}, lambda of: "")
+        headline = f"{who(slowest)} spends much of its time waiting for syncs"
     queue = by_device(window, metrics.DISK_QUEUED).get(device, 0)
     evidence = [
         f"{device} is busy {percent(min(busy, 1))} of the time, with {number(queue)} requests in flight"
@@ -82,7 +89,8 @@ def rule(inquiry: Inquiry) -> Finding | None:
         "warning",
         cause,
         excess,
-        f"{who(culprits)} keeps the disk busy" + (f", and {who(victims)} waits for it." if victims else "."),
+        headline
+        + (f", and {who(victims)} waits for it." if victims and busy >= inquiry.limit(BUSY) else "."),
         f"{size(sum(written.values()))}/s is written and {size(sum(read.values()))}/s read, with"
         f" {number(sum(syncs.values()))} syncs a second.",
         [_ADVICE[cause]],

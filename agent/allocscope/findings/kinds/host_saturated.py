@@ -1,8 +1,8 @@
 """host-saturated: a full host that no other finding explains."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from allocscope.findings.finding import Advice, Finding, who
+from allocscope.findings.finding import Advice, Finding, Party, who
 from allocscope.findings.kind import Inquiry, Kind, Limit
 from allocscope.findings.readings import free_memory_share, host_cpu_share, of_a_core, percent
 from allocscope.model import metrics
@@ -11,7 +11,11 @@ from allocscope.model.units import count, size
 CPU = Limit("cpu", 0.9, "of the host's CPU time that is in use")
 MEMORY = Limit("memory", 0.95, "of the host's memory that cannot be had without swapping")
 
-_RESERVE = "Set aside what runs outside tasks in the client's reserved block, or move the culprits."
+
+def _remedy(culprits: Sequence[Party]) -> str:
+    if culprits and culprits[0].members[0].role == "task":
+        return "Move the first culprit to a node with more room, or make it use less."
+    return "Stop or limit the first culprit, or set what it uses aside in the client's reserved block."
 
 
 def rule(inquiry: Inquiry) -> Finding | None:
@@ -37,7 +41,7 @@ def _memory(inquiry: Inquiry) -> Finding | None:
         [
             Advice(
                 "Once it runs out, the kernel kills a process, even one that is within its own limit.",
-                _RESERVE,
+                _remedy(culprits),
             )
         ],
         culprits,
@@ -62,7 +66,11 @@ def _cpu(inquiry: Inquiry) -> Finding | None:
         busy / inquiry.limit(CPU),
         f"The host's CPUs are full, and {who(culprits[:1])} uses the most.",
         f"{count(window.now(metrics.HOST_CORES).total(), 'core is', 'cores are')} {percent(busy)} busy.",
-        [Advice("No task is seen to be pushed aside yet, but the host has no CPU to spare.", _RESERVE)],
+        [
+            Advice(
+                "No task is seen to be pushed aside yet, but the host has no CPU to spare.", _remedy(culprits)
+            )
+        ],
         culprits,
     )
 
@@ -78,7 +86,7 @@ def is_explained(found: Mapping[str, Finding]) -> bool:
 KIND = Kind(
     "host-saturated",
     "The host is full",
-    {"cpu": "Its CPUs are busy. This is `info`.", "memory": "Its memory is nearly used up."},
+    {"cpu": "Its CPUs are busy.", "memory": "Its memory is nearly used up."},
     (CPU, MEMORY),
     rule,
     needs=(metrics.HOST_CORES, metrics.HOST_MEMORY),

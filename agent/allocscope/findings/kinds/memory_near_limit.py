@@ -8,7 +8,7 @@ from allocscope.model import metrics
 from allocscope.model.units import count, size
 from allocscope.model.window import values
 
-SHARE = Limit("share", 0.88, "of its hard limit that a task holds in memory that the kernel cannot drop")
+SHARE = Limit("share", 0.88, "of the hard limit in use")
 MINUTES = Limit("minutes", 10, "minutes left for a task that grows steadily and has passed half of its limit")
 
 _KILLED = "The kernel kills it when it reaches the limit."
@@ -68,7 +68,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         f"{who(culprits)} is close to its memory limit.",
         f"{count(len(near), 'task holds', 'tasks hold up to')} {percent(max(near.values()))} of the limit in"
         f" memory that cannot be dropped.{time_left(seconds_left, 'the limit is reached')}",
-        [remedies[cause] for cause in dict.fromkeys(causes.values())],
+        inquiry.advice_by_job(causes, remedies),
         culprits,
         seconds_left=seconds_left,
     )

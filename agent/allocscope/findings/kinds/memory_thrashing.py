@@ -13,6 +13,14 @@ STALLED = Limit("stalled", 0.1, "of the time that such a task is stalled on memo
 
 # A cold start faults too, but with room to keep what it has read.
 _FULL = 0.85
+_READS_BACK = (
+    "The task fills its memory limit, so the kernel drops pages that the task then has to read back from"
+    " disk. That also costs CPU time."
+)
+_STALLS = (
+    "The task fills its memory limit, and waits while the kernel frees pages or reads them back. Possibly the"
+    " files that it reads or writes do not fit beside its own memory."
+)
 _HOST = Advice(
     "The host is short of memory, so the kernel keeps dropping or swapping out pages that tasks still need.",
     "Move or shrink the culprits. Set memory aside for whatever runs outside tasks in the client's reserved"
@@ -28,7 +36,7 @@ def thrashing_tasks(
     stalls = (
         window.rate(metrics.PRESSURE).scaled(1 / stalled).at_least(1).where(resource="memory", extent="some")
     )
-    excess = stalls.by_owner() | excess
+    excess |= {task: times for task, times in stalls.by_owner().items() if times > excess.get(task, 0)}
     if not excess or _host_is_full(window):
         return excess
     return {task: excess[task] for task in excess.keys() & _at_their_limit(window).keys()}
@@ -58,22 +66,33 @@ def rule(inquiry: Inquiry) -> Finding | None:
         return None
     faults, read = (window.rate(each).by_owner() for each in (metrics.MAJOR_FAULTS, metrics.DISK_READ))
     charges, limits = _at_their_limit(window), window.now(metrics.MEMORY_LIMIT).by_owner()
+    stalled = window.rate(metrics.PRESSURE).where(resource="memory", extent="some").by_owner()
+    faulting = {task for task in thrashing if faults.get(task, 0) >= inquiry.limit(FAULTS)}
+    tasks = dict.fromkeys(thrashing, 1.0)
 
     def describe(of: Summer[Owner]) -> str:
-        held = f"{size(of(charges))} of {size(of(limits))}, " if of(charges) else ""
-        return f"{held}{number(of(faults))} faults/s"
+        parts = (
+            f"{size(of(charges))} of {size(of(limits))}" if of(charges) else "",
+            f"{number(of(faults))} faults/s" if of(faults) >= 1 else "",
+            f"stalled {percent(of(stalled) / of(tasks))}" if of(stalled) >= 0.01 else "",
+        )
+        return ", ".join(filter(None, parts))
 
-    summary = (
-        f"{count(len(thrashing), 'task has', 'tasks have')}"
-        f" {number(sum(faults.get(task, 0) for task in thrashing))}"
-        f" major page faults a second, and {size(sum(read.get(task, 0) for task in thrashing))}/s is read"
-        " back."
-    )
+    if faulting:
+        summary = (
+            f"{count(len(thrashing), 'task has', 'tasks have')}"
+            f" {number(sum(faults.get(task, 0) for task in thrashing))} major page faults a second, and"
+            f" {size(sum(read.get(task, 0) for task in thrashing))}/s is read from disk."
+        )
+    else:
+        summary = (
+            f"{count(len(thrashing), 'task is', 'tasks are')} stalled on memory"
+            f" {percent(sum(stalled[task] for task in thrashing) / len(thrashing))} of the time."
+        )
     if cramped := {task: excess for task, excess in thrashing.items() if task in charges}:
         culprits = inquiry.rank(cramped, describe)
         advice = Advice(
-            "The task fills its memory limit, so the kernel drops pages that the task then has to read back"
-            " from disk. Its CPU use and its disk reads follow from that.",
+            _READS_BACK if faulting & cramped.keys() else _STALLS,
             f"{more_memory(window, cramped)}. More CPU will not help.",
         )
         headline = f"{who(culprits)} thrashes at its memory limit."
@@ -87,7 +106,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         "warning",
         "host",
         max(thrashing.values()),
-        f"Tasks thrash, since {who(culprits, 'what runs here')} fills the host's memory.",
+        f"Tasks thrash, because {who(culprits, 'what runs here')} fills the host's memory.",
         summary,
         [_HOST],
         culprits,

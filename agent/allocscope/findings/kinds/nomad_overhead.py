@@ -13,7 +13,7 @@ from allocscope.model.owner import OVERHEAD_ROLES, Owner
 from allocscope.model.units import count, number, size
 from allocscope.model.window import Window
 
-TASKS = Limit("tasks", 0.5, "of what the tasks use, of CPU or of memory, that Nomad's own processes use")
+TASKS = Limit("tasks", 0.5, "times the tasks' CPU or memory that Nomad's own processes use")
 # On a nearly empty node the agent alone outweighs the tasks, so there must be enough of it to matter too.
 CORES = Limit("cores", 0.5, "cores that they use at least, beyond what starting tasks takes")
 HOST_CPU = Limit("host-cpu", 0.05, "of the host's CPUs that they use at least")
@@ -132,7 +132,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         advice,
         culprits,
         [
-            f"{role}{f' ({number(processes.get(role, 0))})' * (processes.get(role, 0) > 1)}:"
+            f"{role}{f' ({number(processes.get(role, 0))} processes)' * (processes.get(role, 0) > 1)}:"
             f" {of_a_core(cores.get(role, 0))}, {size(memory.get(role, 0))}"
             for role in roles
             if by_role[role] >= _nomads(by_role) / 20

@@ -8,7 +8,7 @@ from allocscope.model.owner import Owner
 from allocscope.model.units import count, size
 from allocscope.model.window import values
 
-KILLS = Limit("kills", 1, "processes that the kernel killed for lack of memory")
+KILLS = Limit("kills", 1, "killed process")
 
 # With less than this share available at some reading, the host itself may have run out.
 _TIGHT = 0.1

@@ -11,7 +11,7 @@ from allocscope.model import metrics
 from allocscope.model.owner import Owner, Role
 from allocscope.model.units import count, size
 
-PROCESSES = Limit("processes", 1, "processes that are alive a minute after their task or allocation ended")
+PROCESSES = Limit("processes", 1, "process that is alive a minute after its task ended")
 
 _END = "Look at each PID with ps, then end it."
 _ADVICE = {
@@ -59,13 +59,15 @@ def rule(inquiry: Inquiry) -> Finding | None:
         owner: cause for cause in _ADVICE for owner in info.where(cause=cause.replace("-", "_")).by_owner()
     }
     never_started = window.now(metrics.TASK_NEVER_STARTED).by_owner()
-    causes: Counter[str] = Counter()
-    for owner, processes in left.items():
+    causes: dict[Owner, str] = {}
+    processes: Counter[str] = Counter()
+    for owner in left:
         cause = "never-started" if Owner("task", owner.alloc_id, owner.task) in never_started else "unknown"
-        causes[proved.get(owner, cause)] += int(processes)
-    ordered = [cause for cause, _ in causes.most_common()] or ["unknown"]
-    advice = {cause: _ADVICE[cause] for cause in ordered}
-    if "never-started" in advice and client_lacks(window, _FAILED_STARTS_FIXED):
+        causes[owner] = proved.get(owner, cause)
+        processes[causes[owner]] += int(left[owner])
+    causes = dict(sorted(causes.items(), key=lambda item: -processes[item[1]]))
+    advice = dict(_ADVICE)
+    if client_lacks(window, _FAILED_STARTS_FIXED):
         cause, remedy = advice["never-started"]
         advice["never-started"] = Advice(cause, f"{remedy} Nomad 1.9.4 and later end such executors.")
     memory, cores = window.now(metrics.MEMORY_ANON).by_owner(), window.rate(metrics.CPU_SECONDS).by_owner()
@@ -80,14 +82,14 @@ def rule(inquiry: Inquiry) -> Finding | None:
     )
     return Finding(
         "warning",
-        ordered[0],
+        next(iter(causes.values()), "unknown"),
         total / inquiry.limit(PROCESSES),
         f"{who(culprits, 'an ended task')} has left processes behind.",
         f"{count(total, 'process is', 'processes are')} still alive over a minute after the task ended.",
-        list(advice.values()),
+        inquiry.advice_by_job(causes, advice) or [advice["unknown"]],
         culprits,
         [
-            f"Their owners hold {size(sum(memory.get(owner, 0) for owner in left))} and use"
+            f"Together they hold {size(sum(memory.get(owner, 0) for owner in left))} and use"
             f" {of_a_core(sum(cores.get(owner, 0) for owner in left))}"
         ]
         * (not window.unknown(metrics.MEMORY_ANON)),

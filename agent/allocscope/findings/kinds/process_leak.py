@@ -13,10 +13,10 @@ from allocscope.model.owner import Owner
 from allocscope.model.units import number
 from allocscope.model.window import Window, values
 
-ZOMBIES = Limit("zombies", 50, "zombie processes of one owner")
-COUNT = Limit("count", 100, "processes, threads or open files of one owner that grow steadily")
+ZOMBIES = Limit("zombies", 50, "zombies of one task or command")
+COUNT = Limit("count", 100, "processes, threads or open files whose number grows steadily")
 PACE = Limit("pace", 30, "more of them each minute")
-HOURS = Limit("hours", 6, "hours left at that pace; with more it is `info`")
+HOURS = Limit("hours", 6, "hours left at that pace; more is only `info`")
 FILES_SHARE = Limit("files-share", 0.9, "of a process's limit on open files, growing or not")
 
 # How many processes, threads or files another program may take for each task that starts.
@@ -41,6 +41,10 @@ _ADVICE = {
         f" {_RESTART}",
     ),
 }
+_CALLERS = Advice(
+    "Each open connection to the agent's API costs it a file or two, and the suspects keep opening more.",
+    "Make the suspects close the log streams and blocking queries that they no longer need.",
+)
 _COUNTED = {"processes": metrics.PROCESSES, "threads": metrics.THREADS, "files": metrics.OPEN_FILES}
 
 
@@ -77,33 +81,40 @@ def rule(inquiry: Inquiry) -> Finding | None:
     pace = 60 * sum(first.pace.get(owner, 0) for owner in first.counts)
     limits = inquiry.window.now(metrics.OPEN_FILES_LIMIT).by_owner() if first.cause == "files" else {}
     calls = {}
-    if AGENT in first.counts and first.cause == "files":
-        # Each open connection to its API costs the agent a file or two.
-        calls = inquiry.window.rate(metrics.API_CONNECTIONS_OPENED).at_least(pace / 600).by_owner()
+    if (agents := cause_of.get(AGENT)) and agents.cause == "files":
+        opened = inquiry.window.rate(metrics.API_CONNECTIONS_OPENED)
+        calls = opened.at_least(agents.pace.get(AGENT, 0) / 10).by_owner()
     leaders = inquiry.rank(first.counts, first.describe)
+    suspects = inquiry.rank(
+        calls, lambda of: f"opens {number(60 * of(calls))} connections a minute to the agent's API"
+    )
+    headline = f"{who(leaders)} piles up {noun}."
+    if suspects and first.cause == "files" and leaders[0].name == "agent":
+        headline = f"The Nomad agent piles up {noun}, probably for {who(suspects)}."
+    advice = inquiry.advice_by_job(
+        {owner: leak.cause for leak in found for owner in leak.counts if cause_of[owner] is leak}, _ADVICE
+    )
+    evidence = [
+        f"That is {percent(min(1, first.counts[owner] / limits[owner]))} of a limit of"
+        f" {number(limits[owner])}"
+        for owner in sorted(first.counts.keys() & limits.keys())[:1]
+    ]
+    if first.cause == "files" and not evidence:
+        evidence = ["The time left is not known until a process has used a tenth of its limit"]
     return Finding(
         "warning" if first.harmful else "info",
         first.cause,
         max(first.counts.values()) / inquiry.limit(COUNT),
-        f"{who(leaders)} piles up {noun}.",
+        headline,
         f"There are {number(sum(first.counts.values()))} {noun}"
         + (f", and {number(pace)} more each minute." if pace else ".")
         + time_left(
             first.seconds_left, "the limit is reached" if first.cause == "files" else "no PID is left"
         ),
-        [
-            _ADVICE[cause]
-            for cause in dict.fromkeys(leak.cause for leak in found if leak in cause_of.values())
-        ],
+        advice + [_CALLERS] * bool(suspects),
         sorted(culprits, key=lambda party: -party.share),
-        [
-            f"That is {percent(min(1, first.counts[owner] / limits[owner]))} of a limit of"
-            f" {number(limits[owner])}"
-            for owner in sorted(first.counts.keys() & limits.keys())[:1]
-        ],
-        inquiry.rank(
-            calls, lambda of: f"opens {number(60 * of(calls))} connections a minute to the agent's API"
-        ),
+        evidence,
+        suspects,
         seconds_left=first.seconds_left,
     )
 

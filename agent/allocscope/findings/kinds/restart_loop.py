@@ -11,8 +11,8 @@ from allocscope.model.window import Window
 STARTS = Limit(
     "starts",
     1,
-    f"starts of one task, each its {metrics.RESTART_LOOP_STARTS}rd or later within"
-    f" {metrics.RESTART_LOOP_SECONDS // 60} minutes. Restarts by an operator do not count",
+    f"start that is a task's {metrics.RESTART_LOOP_STARTS}rd or later within"
+    f" {metrics.RESTART_LOOP_SECONDS // 60} minutes",
 )
 
 _DELAY = " Meanwhile, raise the delay in its restart block."
@@ -90,15 +90,16 @@ def rule(inquiry: Inquiry) -> Finding | None:
 
     culprits = inquiry.rank(starts, lambda of: count(of(starts), "start"))
     leaders = (Owner("task", party.members[0].alloc_id, party.members[0].task) for party in culprits[:5])
-    causes = list(dict.fromkeys(map(cause_of, leaders)))
+    causes = {task: cause_of(task) for task in leaders}
+    verb = "tried to start" if "failed-start" in causes.values() else "started"
     return Finding(
         "warning",
-        causes[0],
+        next(iter(causes.values())),
         sum(looping.values()) / inquiry.limit(STARTS),
         f"{who(culprits)} keeps restarting.",
-        f"{count(len(looping), 'task was', 'tasks were')} started"
+        f"Nomad {verb} {count(len(looping), 'task')}"
         f" {count(sum(starts.values()), 'time')} in {duration(window.seconds)}.",
-        [_ADVICE[cause] for cause in causes],
+        inquiry.advice_by_job(causes, _ADVICE),
         culprits,
     )
 

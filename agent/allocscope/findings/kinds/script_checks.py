@@ -6,7 +6,7 @@ from allocscope.findings.readings import of_a_core
 from allocscope.model import metrics
 from allocscope.model.units import count
 
-CORES = Limit("cores", 0.05, "cores that the commands beside one job's tasks use")
+CORES = Limit("cores", 0.05, "cores that one job's commands use")
 SHARE = Limit("share", 0.25, "of those tasks' CPU time that they make up")
 
 # One or two commands are somebody at work with `nomad alloc exec`.

@@ -14,7 +14,7 @@ from allocscope.model.units import count, number, size
 from allocscope.model.window import Window
 
 # A commit is two syncs. A settled client commits a few times a minute; a new allocation, 12 to 20 times.
-RATE = Limit("rate", 2, "syncs of state.db a second, beyond what routine changes take")
+RATE = Limit("rate", 2, "syncs a second, beyond the routine ones")
 # Every other state change queues behind them.
 TIME = Limit("time", 0.2, "of the time that the agent waits for those syncs")
 ROUTINE_BATCH = Limit("routine-batch", 20, "batch allocations a minute whose syncs count as routine")

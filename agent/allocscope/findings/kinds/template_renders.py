@@ -11,9 +11,7 @@ from allocscope.model.owner import Owner
 from allocscope.model.units import count, number
 from allocscope.model.window import Window, values
 
-RENDERS = Limit(
-    "renders", 1, "templates a second that the agent renders for one job; a slower loop is `info`"
-)
+RENDERS = Limit("renders", 1, "render a second for one job; a slower loop is `info`")
 
 # Fewer are one change that reached a task with many templates. A new allocation renders them all, too.
 _LEAST_RENDERS = 20

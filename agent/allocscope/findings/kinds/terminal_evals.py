@@ -9,7 +9,7 @@ from allocscope.model.owner import Job, Owner
 from allocscope.model.units import count, number
 from allocscope.model.window import Window
 
-EVALUATIONS = Limit("evaluations", 1, "evaluations of jobs whose allocations on this node have all ended")
+EVALUATIONS = Limit("evaluations", 1, "evaluation of a job whose allocations here have all ended")
 
 _FIXED = (1, 11, 2)
 _PURGE = "purge finished jobs with 'nomad job stop -purge', and find out why the node keeps changing."
