@@ -2,15 +2,16 @@
 
 A case is a module in cases/ with:
     SCENE            its name in scenes.py. Cases that share one are staged together.
-    stage(scene)     brings the trouble about.
+    stage(scene)     brings the trouble about, unless another case of the scene does.
     expect(answer)   asserts what `diagnose --json` must say.
     during(scene)    optionally, what happens once inside the window.
+    awaits(window)   optionally, whether the window holds what only time brings. It goes on until it does.
     mend(scene)      optionally, applies the remedy. What `expect` found must then be gone.
 """
 
 import importlib
 import pkgutil
-from functools import cache, reduce
+from functools import cache
 from pathlib import Path
 
 from allocscope.commands.diagnosis import as_json
@@ -21,7 +22,7 @@ from allocscope.history.stored_form import VERSION
 from allocscope.history.writer import as_segment
 from allocscope.model.labels import label_text
 from allocscope.model.sample import labels_of
-from allocscope.model.window import Window
+from tests.casebook.scenes import window_of
 
 DIRECTORY = Path(__file__).parent
 CASES = {
@@ -31,15 +32,11 @@ CASES = {
 SCENE_NAMES = sorted({case.SCENE for case in CASES.values()})
 
 
-def window_of(samples):
-    return reduce(Window.extend, samples[1:], Window(samples[0]))
-
-
 class Answer:
     """What `diagnose --json` says of a window."""
 
     def __init__(self, samples):
-        window = window_of(samples)
+        self.window = window = window_of(samples)
         self.document = as_json(window, judge(window))
         self.findings = {finding["kind"]: finding for finding in self.document["findings"]}
         self.found = []
@@ -64,6 +61,7 @@ class Answer:
 
 
 def verify(case, troubled, mended):
+    """Returns the kinds that were found, and that the remedy ended."""
     answer = Answer(troubled)
     case.expect(answer)
     if hasattr(case, "mend"):
@@ -72,6 +70,8 @@ def verify(case, troubled, mended):
         for kind, name, among in answer.found:
             assert name not in after.named(kind, among), f"after the remedy: {after.findings[kind]}"
             assert kind not in {each["kind"] for each in after.document["unknown"]}
+        return {kind for kind, _, _ in answer.found}
+    return set()
 
 
 def _paths(scene, part):

@@ -6,10 +6,12 @@ import textwrap
 import threading
 import time
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
 from allocscope.model.sample import parse
+from allocscope.model.window import Window
 from tests.lab import cgroups, jobs, programs
 from tests.lab.agent import Allocscope
 from tests.lab.consul import Consul
@@ -18,6 +20,8 @@ from tests.lab.support import wait_for
 from tests.lab.tls import Certificates
 
 STEPS = 6
+# How long a window may go on for what its cases await.
+LONGEST_SECONDS = 150
 
 
 class Setting(NamedTuple):
@@ -25,7 +29,10 @@ class Setting(NamedTuple):
     seconds: float = 15
     mended_seconds: float = 9
     consul_tls: bool = False
+    # Whether Consul has a data directory, as outside a lab.
+    consul_files: bool = False
     no_cgroups: bool = False
+    limits: tuple[str, ...] = ()
 
 
 SCENES = {
@@ -33,23 +40,36 @@ SCENES = {
     "crowded-cpu": Setting(seconds=9, mended_seconds=6),
     "full-cpu": Setting(seconds=4, mended_seconds=3),
     "disk-and-api": Setting(seconds=9, mended_seconds=6),
-    "templates": Setting(seconds=9, mended_seconds=6),
-    "templates-tls": Setting(seconds=9, mended_seconds=6, consul_tls=True),
+    "templates-tls": Setting(seconds=9, consul_tls=True),
     "chroots": Setting(mended_seconds=10),
-    # A process becomes an orphan after a minute.
-    "leftovers": Setting(seconds=65, mended_seconds=5),
     "ordinary": Setting(seconds=65),
-    "no-agent": Setting(seconds=3),
+    "no-agent": Setting(seconds=3, mended_seconds=3),
     # From 1.7 Nomad places no job with a service on the lab's Consul, and from 1.9.4 it ends a failed
     # executor.
-    "services": Setting("1.6.3", seconds=65),
+    "services": Setting("1.6.3", seconds=35, mended_seconds=12),
     # Before 1.9.7 templates can render in a loop.
     "render-loops": Setting("1.7.7", seconds=30),
     # Before 1.11.2 servers evaluate ended jobs.
     "restart": Setting("1.9.7"),
     # Up to 1.6 an executor without a cgroup lists /proc.
     "no-cgroups": Setting(programs.OLDEST_NOMAD, seconds=11, mended_seconds=11, no_cgroups=True),
+    # It lacks settings that remedies name. With these limits, its agent is large before it holds a gigabyte.
+    "old-host": Setting(
+        programs.OLDEST_NOMAD,
+        mended_seconds=3,
+        consul_tls=True,
+        consul_files=True,
+        limits=("agent-memory.share=0.0001", "agent-memory.least-bytes=150000000"),
+    ),
 }
+
+
+def window_of(samples):
+    return reduce(Window.extend, samples[1:], Window(samples[0]))
+
+
+def jobs_in(window, values):
+    return {window.allocation(alloc_id).nomad_job for alloc_id in values.by("alloc_id")}
 
 
 def python_job(job_id, source, **options):
@@ -87,13 +107,13 @@ class Scene:
                 if (group / name).exists():
                     (group / name).write_text(str(weight))
         consul_config, client_config = {}, ""
-        if setting.consul_tls:
-            tls = Certificates(lab.make_directory("consul-tls"))
+        self.tls = tls = Certificates(lab.make_directory("consul-tls")) if setting.consul_tls else None
+        if tls:
             ports = {"http": 8500, "https": 8501, "dns": -1, "grpc": -1}
             consul_config = {"cert_file": str(tls.cert), "key_file": str(tls.key), "ports": ports}
             client_config = f'consul {{ address = "127.0.0.1:8501"  ssl = true  ca_file = "{tls.ca}" }}'
-        self.consul = Consul(lab, config=consul_config)
-        self.agent = Allocscope(lab)
+        self.consul = Consul(lab, config=consul_config, persistent=setting.consul_files)
+        self.agent = Allocscope(lab, *(f"--finding.limit={limit}" for limit in setting.limits))
         self.cluster = Cluster(
             lab, setting.version, client_config=client_config, no_cgroups=setting.no_cgroups
         )
@@ -161,6 +181,10 @@ class Scene:
             self.cluster.client.argv.append(f"-config={path}")
         self.cluster.client.restart()
 
+    def collect_garbage(self):
+        self.cluster.server.request("/v1/system/gc", method="PUT")
+        self.agent.expect(0, "ended_allocations", timeout=60)
+
     def raise_consuls_cap(self):
         path = self.lab.directory / "consul-8500.json"
         path.write_text(
@@ -189,11 +213,16 @@ class Scene:
     def sample(self):
         return parse(self.lab.http(f"{self.agent.url}/metrics"), time.time(), time.monotonic())
 
-    def watch(self, seconds, meanwhile=lambda: None):
+    def watch(self, seconds, meanwhile=lambda: None, until=lambda window: True):
+        """Readings over at least `seconds`, and for as long as `until` takes."""
         samples = [self.sample()]
         meanwhile()
         for step in range(1, STEPS + 1):
             due = max(samples[0].steady_time + seconds * step / STEPS, samples[-1].steady_time + 0.5)
             time.sleep(max(0, due - time.monotonic()))
             samples.append(self.sample())
-        return samples
+        while not until(window_of(samples)) and samples[-1].time - samples[0].time < LONGEST_SECONDS:
+            time.sleep(2)
+            samples.append(self.sample())
+        # A recording needs no more readings than the agent's own minute has.
+        return [samples[(len(samples) - 1) * step // STEPS] for step in range(STEPS + 1)]

@@ -20,14 +20,17 @@ def test_scene(lab, request, subtests, name):
                 with subtests.test(f"{step} {case_name}"):
                     getattr(case, step)(scene)
 
-    def watch(part, seconds, meanwhile=lambda: None):
-        samples = scene.watch(seconds, meanwhile)
+    def is_complete(window):
+        return all(case.awaits(window) for case in cases.values() if hasattr(case, "awaits"))
+
+    def watch(part, *arguments):
+        samples = scene.watch(*arguments)
         if request.config.getoption("--regenerate"):
             book.record(name, part, samples)
         return samples
 
     for_each_case("stage")
-    troubled, mended = watch("troubled", setting.seconds, lambda: for_each_case("during")), None
+    troubled, mended = watch("troubled", setting.seconds, lambda: for_each_case("during"), is_complete), None
     if any(hasattr(case, "mend") for case in cases.values()):
         scene.answer = book.Answer(troubled)
         for_each_case("mend")

@@ -6,7 +6,7 @@ import os
 from tests.casebook.scenes import templates
 from tests.lab import jobs
 
-SCENE = "templates"
+SCENE = "tasks"
 BUSY = [f"busy/{number}" for number in range(40)]
 
 

@@ -1,5 +1,7 @@
 """An exec task asks for a capability that is not allowed, and each failed start leaves an executor."""
 
+from allocscope.model import metrics
+from tests.casebook.scenes import jobs_in
 from tests.lab import jobs
 
 SCENE = "services"
@@ -9,6 +11,10 @@ def stage(scene):
     scene.cluster.run(
         jobs.service("privileged", driver="exec", count=2, config={"cap_add": ["sys_time"]}), "failed"
     )
+
+
+def awaits(window):
+    return "privileged" in jobs_in(window, window.now(metrics.ORPHANS))
 
 
 def expect(answer):

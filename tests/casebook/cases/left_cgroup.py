@@ -1,9 +1,10 @@
 """A child leaves its task's cgroup, and outlives the job."""
 
-from tests.casebook.scenes import python_job
+from allocscope.model import metrics
+from tests.casebook.scenes import jobs_in, python_job
 from tests.lab.support import wait_for
 
-SCENE = "leftovers"
+SCENE = "tasks"
 LEAVES = """
     import glob
     if not os.fork():
@@ -20,6 +21,10 @@ def stage(scene):
     [alloc_id] = scene.run(job := python_job("escapee", LEAVES))
     wait_for(lambda: scene.cluster.output(alloc_id), "the child to leave")
     scene.cluster.stop_job(job)
+
+
+def awaits(window):
+    return "escapee" in jobs_in(window, window.now(metrics.ORPHANS))
 
 
 def expect(answer):

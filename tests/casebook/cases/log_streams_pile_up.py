@@ -2,7 +2,7 @@
 
 from tests.casebook.scenes import python_job
 
-SCENE = "leftovers"
+SCENE = "tasks"
 FOLLOWS = """
     path = '/v1/client/fs/logs/' + os.environ['NOMAD_ALLOC_ID'] + '?task=main&type=stdout&follow=true'
     streams = []
@@ -19,7 +19,7 @@ def stage(scene):
 
 def expect(answer):
     answer.finds("process-leak", "tailer", first=False, cause="not closed", remedy="/proc/PID/fd")
-    answer.finds("process-leak", "agent", first=False)
+    answer.finds("process-leak", "agent", first=False, remedy="close the log streams")
 
 
 def mend(scene):

@@ -2,12 +2,8 @@
 
 from tests.casebook.scenes import python_job
 
-SCENE = "leftovers"
+SCENE = "tasks"
 GROWS = "kept = b'x' * (400 << 20)\nprint('grown')"
-
-
-def stage(scene):
-    """It starts within the window."""
 
 
 def during(scene):
@@ -15,7 +11,14 @@ def during(scene):
 
 
 def expect(answer):
-    answer.finds("oom", "legacy", cause="its own limit", remedy="Raise resources.memory", severity="critical")
+    answer.finds(
+        "oom",
+        "legacy",
+        first=False,
+        cause="its own limit",
+        remedy="Raise resources.memory",
+        severity="critical",
+    )
 
 
 def mend(scene):

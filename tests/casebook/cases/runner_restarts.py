@@ -3,7 +3,7 @@
 from tests.casebook.scenes import restarting
 from tests.lab import jobs
 
-SCENE = "leftovers"
+SCENE = "tasks"
 
 
 def stage(scene):

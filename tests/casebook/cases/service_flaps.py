@@ -16,4 +16,4 @@ def stage(scene):
 
 
 def expect(answer):
-    answer.finds("service-flapping", "flapping", cause="remove services", remedy="Consul agent of its own")
+    answer.finds("service-flapping", "flapping", "victims", cause="remove services", remedy="of its own")
