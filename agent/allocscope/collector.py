@@ -15,6 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 from allocscope import __version__
+from allocscope.attribution import served
 from allocscope.attribution.ledger import Ledger
 from allocscope.attribution.registry import Registry
 from allocscope.errors import UserError
@@ -249,6 +250,7 @@ class Collector:
             self._last_sweep = now
             self._sweep()
         self._publish_health()
+        served.declare_empty(self.ledger)
         return self.history.note(partial(process_figures, self._start_time), wanted=wanted)
 
     def _sweep(self) -> None:

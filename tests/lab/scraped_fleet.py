@@ -1,5 +1,6 @@
 """Made-up hosts as a Prometheus would have scraped them, in a file to backfill."""
 
+import re
 from typing import NamedTuple
 
 from allocscope.exporter.render import render_ledger, render_process
@@ -18,6 +19,8 @@ class Target(NamedTuple):
     # For so many seconds before the end it gave nothing, and its `up` was 0 unless it had left the targets.
     silent_for: int = 0
     has_left: bool = False
+    # A regular expression for the names that Prometheus is told to drop.
+    drops: str = ""
 
 
 def write(path, targets, scrapes=11):
@@ -41,7 +44,10 @@ def _series(target):
     host = target.host
     host.scrape()
     page = b"".join([*render_ledger(host.ledger, target.level), render_process(host.started_at)])
-    return [(name, *each) for name, series in parse(page, 0).series.items() for each in series.items()]
+    kept = {
+        name: series for name, series in parse(page, 0).series.items() if not re.fullmatch(target.drops, name)
+    }
+    return [(name, *each) for name, series in kept.items() for each in series.items()]
 
 
 def _relabelled(text, target):

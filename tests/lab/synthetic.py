@@ -4,6 +4,7 @@ import uuid
 from collections import defaultdict
 from contextlib import contextmanager
 
+from allocscope.attribution import served
 from allocscope.attribution.ledger import Ledger
 from allocscope.exporter.render import render_ledger, render_process
 from allocscope.exporter.server import Server
@@ -89,6 +90,7 @@ class Host:
         for metric, values in self.gauges.items():
             ledger.gauge(metric, values)
         ledger.expire()
+        served.declare_empty(ledger)
         return b"".join([*render_ledger(ledger, "alloc"), render_process(self.started_at)])
 
     def sample(self):

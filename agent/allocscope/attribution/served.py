@@ -4,14 +4,23 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from allocscope.attribution.ledger import Histogram, Ledger, Series
-from allocscope.model.metrics import DURATION_BOUNDS, LEVELS, PREFIX, TABLE, Level, Metric
+from allocscope.model.metrics import (
+    DECLARED_IF_EMPTY,
+    DURATION_BOUNDS,
+    EMPTY_INFO,
+    LEVELS,
+    PREFIX,
+    TABLE,
+    Level,
+    Metric,
+)
 
 BOUND_LABELS = [b"%g" % (bound / 1e9) for bound in DURATION_BOUNDS] + [b"+Inf"]
 _LEVELS_UP_TO = {level: LEVELS[: index + 1] for index, level in enumerate(LEVELS)}
 
 
 def name_at(metric: Metric, level: Level) -> str:
-    return f"{PREFIX}{'' if level == 'alloc' else level + '_'}{metric.name}"
+    return PREFIX + metric.name_at(level)
 
 
 def families(ledger: Ledger, finest: Level = "alloc") -> Iterator[tuple[Metric, Level, Series]]:
@@ -31,6 +40,19 @@ def families_of(ledger: Ledger, metric: Metric, finest: Level) -> list[tuple[Lev
         return [("alloc", {})]
     series = ledger.plain.get(metric)
     return [("alloc", series)] if series and metric.level in levels else []
+
+
+def declare_empty(ledger: Ledger) -> None:
+    """Call last in a reading. What is empty at the node's level is named only there."""
+    names = []
+    for metric in DECLARED_IF_EMPTY:
+        if metric in ledger.withheld:
+            continue
+        if not (levels := dict(families_of(ledger, metric, "alloc"))):
+            names.append(metric.name_at("node"))
+        elif metric.owner_labels:
+            names += [metric.name_at(level) for level in LEVELS if level not in levels]
+    ledger.replace(EMPTY_INFO, {(name,): 1 for name in names})
 
 
 def cumulative(histogram: Histogram) -> list[int]:

@@ -40,10 +40,19 @@ LEVELS = {
 # It leaves these out where they are zero.
 SPARSE_LEVELS = {"zombie_processes": metrics.ZOMBIES, "consul_connections": metrics.CONSUL_CONNECTIONS}
 # Of several tasks, a row shows the worst.
-_RATIOS = {"cpu_throttled_ratio": metrics.CPU_THROTTLED_PERIODS, "memory_limit_ratio": metrics.MEMORY_LIMIT}
+_RATIOS = {
+    "cpu_throttled_ratio": (metrics.CPU_THROTTLED_PERIODS, metrics.CPU_PERIODS),
+    "memory_limit_ratio": (metrics.MEMORY_UNRECLAIMABLE, metrics.MEMORY_LIMIT),
+}
+OWN_MEMORY = (metrics.MEMORY_ANON, metrics.MEMORY_SHARED)
 MEASURED = (*RATES, *LEVELS, *SPARSE_LEVELS, *_RATIOS, "memory_used_bytes", "cpu_hertz")
 _FIGURES = (*MEASURED, "cpu_reserved_hertz", "cpu_reservation_ratio")
-SHOWN_METRICS = (*chain(*RATES.values()), *LEVELS.values(), *SPARSE_LEVELS.values(), *_RATIOS.values())
+SHOWN_METRICS = (
+    *chain(*RATES.values(), *_RATIOS.values()),
+    *OWN_MEMORY,
+    *LEVELS.values(),
+    *SPARSE_LEVELS.values(),
+)
 
 
 class Key(NamedTuple):
@@ -176,7 +185,7 @@ class _Sums:
         """What has ended has none."""
         window = self._window
         levels = {name: served(window, metric) for name, metric in LEVELS.items()}
-        levels["memory_used_bytes"] = memory_used(window)
+        levels["memory_used_bytes"] = {} if any(map(window.unknown, OWN_MEMORY)) else memory_used(window)
         zeros = dict.fromkeys(self._alive, 0.0)
         for name, metric in SPARSE_LEVELS.items():
             levels[name] = {} if window.unknown(metric) else zeros | window.now(metric).by_owner()
@@ -195,7 +204,7 @@ class _Sums:
             },
         }
         for name, by_task in ratios.items():
-            if window.unknown(_RATIOS[name]):
+            if any(map(window.unknown, _RATIOS[name])):
                 for owner in self._alive:
                     if owner.role == "task":
                         self._row(owner).figures[name] = None

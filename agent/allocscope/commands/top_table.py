@@ -55,7 +55,7 @@ def summary(window: Window, *, is_past: bool = False) -> list[str]:
         lines = [
             f"{clock_time(window.end)}, over {seconds}: {window.title}, {count(len(live), 'allocation')}"
         ]
-    if not window.probe_problem("usage"):
+    if not any(map(window.unknown, (metrics.CPU_SECONDS, *top_rows.OWN_MEMORY))):
         cpu, memory = window.increase(metrics.CPU_SECONDS, node=True), top_rows.memory_used(window)
         groups = {"Tasks": ("task",), "Nomad": OVERHEAD_ROLES, "Other": ("consul", "host")}
         lines.append(

@@ -44,6 +44,10 @@ class Metric:
         """How many of the integers that are kept make one of its unit."""
         return 10**9 if self.unit == "seconds" else 1
 
+    def name_at(self, level: Level) -> str:
+        """Without the prefix."""
+        return f"{level}_{self.name}" if self.owner_labels and level != "alloc" else self.name
+
 
 TABLE: list[Metric] = []
 
@@ -624,6 +628,12 @@ UNMEASURED_INFO = _plain(
     "metric",
     "reason",
 )
+EMPTY_INFO = _plain(
+    "empty_info",
+    "gauge",
+    "Metrics that are measured and have no series, among those that the fleet's commands read.",
+    "metric",
+)
 HISTORY_SIZE = _plain("history_size_bytes", "gauge", "The room that history takes on disk.", unit="bytes")
 HISTORY_LOST = _plain(
     "history_lost_readings_total",
@@ -632,4 +642,12 @@ HISTORY_LOST = _plain(
     "cause",
 )
 
+# In Prometheus, a metric with no series looks like one that is dropped, unless EMPTY_INFO names it.
+DECLARED_IF_EMPTY = (
+    *(CPU_SECONDS, CPU_WAIT_SECONDS, CPU_PERIODS, CPU_THROTTLED_PERIODS, CPU_RESERVED, TASK_UNMEASURED),
+    *(MEMORY_ANON, MEMORY_RSS, MEMORY_SHARED, MEMORY_UNRECLAIMABLE, MEMORY_LIMIT, MAJOR_FAULTS),
+    *(PROCESSES, THREADS, ZOMBIES, OPEN_FILES, DISK_READ, DISK_WRITTEN, TCP_SENT, TCP_RECEIVED),
+    *(CONSUL_REQUESTS, CONSUL_TLS_EXCHANGES, CONSUL_REQUEST_BYTES, CONSUL_RESPONSE_BYTES, CONSUL_CONNECTIONS),
+    *(FSYNCS, PROC_SCANS, FINDING, FINDING_UNKNOWN),
+)
 PROBES = tuple(dict.fromkeys(metric.probe for metric in TABLE if metric.probe))

@@ -1,22 +1,18 @@
 """Queries about many allocations over a grid. One that is too much for the server is asked in parts."""
 
 import struct
-import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from allocscope.report.parallel import waiting
-from allocscope.report.retry import Sleep, with_retries
-from allocscope.report.transport import Busy, PrometheusError, TooLarge, TooSlow, Transport
+from allocscope.report.api import Answer, Api
+from allocscope.report.transport import TooLarge, TooSlow
 from allocscope.report.windows import Grid
 
 T = TypeVar("T")
-R = TypeVar("R")
 Labels = Mapping[str, str]
 Floats = NDArray[np.float64]
 # PromQL about the given allocations.
@@ -25,8 +21,6 @@ Expression = Callable[[Sequence[str]], str]
 # A query is halved this often at most. A timeout counts as several halvings, as it takes long to meet.
 MAX_HALVINGS = 12
 HALVINGS_PER_TIMEOUT = 3
-# Thanos and VictoriaMetrics would answer from whichever stores are up, and the latter would move the steps.
-_DIALECTS = {"partial_response": "false", "deny_partial_response": "1", "nocache": "1"}
 
 
 class Series(NamedTuple):
@@ -44,11 +38,6 @@ class _Matrix(msgspec.Struct):
     result: list[_Stream] | None
 
 
-class _Answer(msgspec.Struct, Generic[T]):
-    data: T
-    warnings: list[str] | None = None
-
-
 _NUMBERS = msgspec.json.Decoder(list[float], strict=False)
 
 
@@ -59,21 +48,13 @@ def decode_points(text: bytes) -> tuple[Floats, Floats]:
     return pairs[:, 0], pairs[:, 1]
 
 
-class Prometheus:
-    def __init__(self, transport: Transport, pause: float, sleep: Sleep = time.sleep) -> None:
-        self._sleep = sleep
-        self._transport = transport
-        self._pause = pause
-        self._lock = threading.Lock()
-        self.queries = 0
-        self.warnings: set[str] = set()
-
+class Prometheus(Api):
     def label_sets(self, selector: str, grid: Grid) -> Iterator[Labels]:
         """The series that may have points on the grid, from the index alone. Some may come twice."""
 
         def ask(_: Sequence[str], part: Grid) -> list[Labels]:
             form: dict[str, str | int] = {"match[]": selector, "start": part.end - part.span, "end": part.end}
-            return self._ask("series", form, _Answer[list[Labels] | None], lambda found: found or [])
+            return self.ask("series", form, Answer[list[Labels] | None], lambda found: found or [])
 
         return _in_parts(ask, (), grid)
 
@@ -85,7 +66,7 @@ class Prometheus:
 
         def ask(some: Sequence[str], part: Grid) -> list[Floats]:
             form: dict[str, str | int] = {"query": f"{selector(some)}[{part.span}s]", "time": part.end}
-            return self._ask("query", form, _Answer[_Matrix], convert)
+            return self.ask("query", form, Answer[_Matrix], convert)
 
         return _in_parts(ask, ids, grid)
 
@@ -97,36 +78,9 @@ class Prometheus:
 
         def ask(some: Sequence[str], part: Grid) -> list[Series]:
             form: dict[str, str | int] = {"start": part.first, "end": part.end, "step": part.step}
-            return self._ask("query_range", {"query": expression(some), **form}, _Answer[_Matrix], convert)
+            return self.ask("query_range", {"query": expression(some), **form}, Answer[_Matrix], convert)
 
         return _in_parts(ask, ids, grid)
-
-    def _ask(
-        self,
-        path: str,
-        form: Mapping[str, str | int],
-        shape: type[_Answer[T]],
-        convert: Callable[[T], list[R]],
-    ) -> list[R]:
-        def post() -> bytes:
-            with self._lock:
-                if self.queries:
-                    self._sleep(self._pause)
-                self.queries += 1
-            return self._transport.post(
-                path, {**form, **_DIALECTS, "timeout": f"{self._transport.timeout:g}"}
-            )
-
-        with waiting():
-            body = with_retries(post, lambda error: isinstance(error, Busy), self._sleep)
-        try:
-            answer = msgspec.json.decode(body, type=shape)
-            self.warnings.update(self._transport.quote(warning) for warning in answer.warnings or ())
-            return convert(answer.data)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            raise PrometheusError(
-                f"{self._transport.name} answers with something other than a query's result", "check -ph"
-            ) from None
 
 
 def _on_grid(stream: _Stream, grid: Grid) -> Floats:

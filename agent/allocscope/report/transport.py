@@ -61,7 +61,7 @@ class Transport:
     """Each thread that uses it keeps a connection of its own. `flag` is what gave the address."""
 
     def __init__(self, endpoint: Endpoint, timeout: float, flag: str = "-ph") -> None:
-        self.timeout = timeout
+        self.timeout, self.flag = timeout, flag
         try:
             if re.search("[?#]", endpoint.address):
                 raise ValueError

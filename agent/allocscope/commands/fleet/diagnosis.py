@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from allocscope.commands import layout, past
 from allocscope.commands.diagnosis import COLOURS, labelled, prose_width
+from allocscope.commands.fleet import presence
 from allocscope.commands.fleet.nodes import NodeKey, Nodes, ScrapedNode, listed
 from allocscope.commands.fleet.store import FleetStore
 from allocscope.commands.layout import BOLD, DIM, styled, wrapped
@@ -16,12 +17,15 @@ from allocscope.findings.finding import SEVERITIES
 from allocscope.findings.kinds import KINDS
 from allocscope.history.timeline import Blamed
 from allocscope.model import metrics
-from allocscope.model.metrics import PREFIX
+from allocscope.model.metrics import PREFIX, Metric
 from allocscope.model.moments import clock_time, rfc3339
 from allocscope.model.text import printable
 from allocscope.model.units import count
 
 FIRST_FEW = 5
+# An agent that has just started knows nothing for a moment, and its first verdict then covers that time.
+_BRIEFLY_UNKNOWN_SECONDS = 90
+_NO_VERDICT = "Prometheus drops allocscope_finding or allocscope_finding_unknown, or the agent is too old"
 
 
 @dataclass
@@ -73,17 +77,21 @@ def main(args: argparse.Namespace) -> int:
 
 def _gather(store: FleetStore, start: float, end: float, wanted: str | None) -> FleetVerdict:
     nodes = Nodes(store, start, end, wanted)
-    queries = {
-        metric: store.select(PREFIX + metric.name, nodes.matchers)
-        for metric in (metrics.FINDING, metrics.FINDING_UNKNOWN, metrics.KERNEL_INFO)
-    }
+    held, unjudged = (nodes.select(PREFIX + each.name) for each in (metrics.FINDING, metrics.FINDING_UNKNOWN))
     if seconds := round(end - start):
+
+        def scrapes(metric: Metric) -> str:
+            return nodes.select(PREFIX + metric.name, lambda each: f"count_over_time({each}[{seconds}s])")
+
         # What holds at the end counts, however short the span.
-        held = queries[metrics.FINDING]
-        queries[metrics.FINDING] = f"{held} or last_over_time({held}[{seconds}s])"
-    answers = store.ask(queries, end)
+        held += f" or {scrapes(metrics.FINDING)}"
+        identity = ",".join(nodes.identity)
+        share = f"{scrapes(metrics.FINDING_UNKNOWN)} / on ({identity}) group_left () sum by ({identity})"
+        unjudged += f" or {share} {scrapes(metrics.BUILD_INFO)} > {_BRIEFLY_UNKNOWN_SECONDS / seconds}"
+    lacking = presence.lacking_query(nodes, (metrics.FINDING, metrics.FINDING_UNKNOWN), "node")
+    answers = store.ask({"held": held, "unjudged": unjudged, "lacking": lacking}, end)
     spreads: dict[tuple[str, str], Spread] = {}
-    for series in (each.metric for each in answers[metrics.FINDING]):
+    for series in (each.metric for each in answers["held"]):
         if node := nodes.of(series):
             labels = {name: node.label(series, name) for name in metrics.FINDING.labels}
             key = labels["kind"], labels["cause"]
@@ -95,17 +103,16 @@ def _gather(store: FleetStore, start: float, end: float, wanted: str | None) -> 
             if any(blamed := Blamed.of(labels)):
                 spread.culprits[blamed].add(nodes.key(series))
     unknown = defaultdict(list)
-    judging = {nodes.key(each.metric) for each in answers[metrics.KERNEL_INFO]}
-    if unjudged := [node for node in nodes.reporting if nodes.key(node.target) not in judging]:
-        unknown[""] = unjudged
-    for series in (each.metric for each in answers[metrics.FINDING_UNKNOWN]):
+    unheard = presence.lacking_by_node(nodes, answers["lacking"])
+    if without_verdict := [node for node in nodes.reporting if nodes.key(node.target) in unheard]:
+        unknown[""] = without_verdict
+    for series in (each.metric for each in answers["unjudged"]):
         if (node := nodes.of(series)) and not node.silence:
             unknown[node.label(series, "kind")].append(node)
     findings = sorted(
         spreads.values(), key=lambda each: (SEVERITIES.index(each.severity), -len(each.nodes), each.kind)
     )
-    notes = [f"Prometheus warns: {each}" for each in sorted(store.warnings)]
-    return FleetVerdict(start, end, nodes, findings, dict(sorted(unknown.items())), notes)
+    return FleetVerdict(start, end, nodes, findings, dict(sorted(unknown.items())), store.take_warnings())
 
 
 def _as_json(verdict: FleetVerdict) -> dict[str, object]:
@@ -162,7 +169,10 @@ def _as_lines(verdict: FleetVerdict, most: int | None) -> Iterator[str]:
         yield from labelled("Silent", f"{names(silent)}: {reason}.", width, layout.YELLOW)
     kinds_by_nodes = defaultdict(list)
     for kind, unknown in verdict.unknown.items():
-        kinds_by_nodes[names(unknown)].append(kind or "everything, as the agent is too old to judge,")
+        if kind:
+            kinds_by_nodes[names(unknown)].append(kind)
+        else:
+            yield from labelled("Unknown", f"{names(unknown)}: {_NO_VERDICT}.", width, layout.YELLOW)
     for where, kinds in kinds_by_nodes.items():
         yield from labelled("Unknown", f"{', '.join(kinds)} on {where}.", width, layout.YELLOW)
     hint = "For allocations, PIDs and remedies, run 'allocscope diagnose' on a node, with the same times."
@@ -176,7 +186,7 @@ def _headline(verdict: FleetVerdict) -> str:
         worst = verdict.findings[0]
         leader = "".join(f", led by {_described(each)}" for each, _ in worst.ranked_culprits()[:1])
         answer = f"{worst.title.rstrip('.')} on {count(len(worst.nodes), 'node')}{leader}."
-    elif not verdict.nodes.reporting:
+    elif len(verdict.nodes.reporting) == len(verdict.unknown.get("", ())):
         answer = "Nothing is known."
     elif unknown := {id(node) for nodes in verdict.unknown.values() for node in nodes}:
         answer = f"No harm was found, but {count(len(unknown), 'node')} could not judge everything."

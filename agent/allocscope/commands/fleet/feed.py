@@ -3,11 +3,13 @@
 import argparse
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
 from allocscope.commands import past
+from allocscope.commands.fleet import presence
 from allocscope.commands.fleet.loads import DEAR_FIGURES, Loads
 from allocscope.commands.fleet.nodes import Nodes, ScrapedNode, listed
 from allocscope.commands.fleet.store import FleetStore
@@ -29,6 +31,7 @@ from allocscope.model.window import AllocationNames, Window
 DEFAULT_SECONDS = 120
 _REFRESH_SECONDS = 15
 _STEP_SECONDS = 60
+_DROPPED = "Prometheus lacks some metrics of this node"
 
 
 class _Place(NamedTuple):
@@ -85,7 +88,7 @@ class FleetView:
         }
 
     def _unknown(self) -> list[str]:
-        return [*self.loads.problems(), *(f"Prometheus warns: {each}" for each in self.warnings)]
+        return [*self.loads.problems(), *self.warnings]
 
 
 class FleetFeed:
@@ -99,7 +102,7 @@ class FleetFeed:
 
     def view(self) -> View:
         place, end, store = self._places[-1], self._moment or time.time(), self._store
-        store.warnings.clear()
+        store.take_warnings()
         nodes = Nodes(store, end - self._seconds, end, place.node)
         if place.node and (window := self._window(nodes, end)):
             return HostView(window, is_past=True)
@@ -108,7 +111,7 @@ class FleetFeed:
         wants_all = grouping != "job" or place.node or self._is_json
         left_out = () if wants_all else DEAR_FIGURES - {sort.figure if sort else ""}
         loads = Loads(store, nodes, grouping, place.job, end, self._seconds, left_out)
-        return FleetView(place, grouping, nodes, loads, end, self._seconds, sorted(store.warnings))
+        return FleetView(place, grouping, nodes, loads, end, self._seconds, store.take_warnings())
 
     def seconds_to_refresh(self) -> float | None:
         return None if self._moment else _REFRESH_SECONDS
@@ -136,20 +139,31 @@ class FleetFeed:
         """One node's own scrapes, if they go down to the allocation."""
         (node,) = nodes.by_key.values()
         store = self._store
-        if not store.ask(
-            {0: f"count({store.select(PREFIX + metrics.PROCESS_INFO.name, nodes.matchers)})"}, end
-        )[0]:
+        if not store.ask({0: f"count{nodes.select(PREFIX + metrics.PROCESS_INFO.name)}"}, end)[0]:
             return None
-        everything = store.select(f"{PREFIX}.+|process_start_time_seconds", nodes.matchers)
+        names = f"{PREFIX}.+|process_start_time_seconds"
+        everything = nodes.select(names, lambda selector: f"{selector}[{round(self._seconds)}s]")
         scrapes: defaultdict[float, defaultdict[str, dict[str, float]]] = defaultdict(
             lambda: defaultdict(dict)
         )
-        for series in store.ask({0: f"{everything}[{round(self._seconds)}s]"}, end)[0]:
+        for series in store.ask({0: everything}, end)[0]:
             text = _own_labels(node, series.metric)
             for moment, value in series.values:
                 scrapes[moment][series.metric["__name__"]][text] = value
-        samples = [Sample(moment, dict(scrapes[moment]), moment) for moment in sorted(scrapes)]
+        samples = [Sample(moment, _with_the_lacking(scrapes[moment]), moment) for moment in sorted(scrapes)]
         return reduce(Window.extend, samples[1:], Window(samples[0])) if len(samples) > 1 else None
+
+
+def _with_the_lacking(scrape: Mapping[str, dict[str, float]]) -> dict[str, dict[str, float]]:
+    """What Prometheus drops is unknown, like what the node does not measure."""
+    name = PREFIX + metrics.UNMEASURED_INFO.name
+    lacking = {
+        label_text(metrics.UNMEASURED_INFO.labels, (metric.name, _DROPPED)).decode(): 1.0
+        for metric in metrics.DECLARED_IF_EMPTY
+        if metric.owner_labels
+        and any(presence.is_lacking(scrape, metric, level) for level in ("node", "alloc"))
+    }
+    return {**scrape, name: lacking | scrape.get(name, {})}
 
 
 def _own_labels(node: ScrapedNode, series: dict[str, str]) -> str:

@@ -1,8 +1,9 @@
 """Which nodes there are, and which of them have gone silent."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, product
 
 from allocscope.commands.fleet.store import FleetStore
 from allocscope.errors import UserError
@@ -82,7 +83,9 @@ class Nodes:
                 node.names.append(node.label(series.metric, "node_name"))
                 node.ids.append(node.label(series.metric, "node_id"))
         self._drop_moved()
-        self.matchers: dict[str, str] = {}
+        self._store = store
+        self._clashes = {name for node in self.by_key.values() for name in node.target}
+        self._matchers: dict[str, str] = {}
         if wanted is not None:
             self._keep(wanted.strip())
 
@@ -93,6 +96,18 @@ class Nodes:
     @property
     def silent(self) -> list[ScrapedNode]:
         return sorted((node for node in self.by_key.values() if node.silence), key=lambda node: node.name)
+
+    def select(self, name: str, wrap: Callable[[str], str] = str, /, **labels: str) -> str:
+        """Their series. Where some target has a label of ours, Prometheus has renamed ours on that target."""
+        spellings = [
+            [{label: value, f"exported_{label}": ""}, {f"exported_{label}": value}]
+            if label in self._clashes
+            else [{label: value}]
+            for label, value in labels.items()
+        ]
+        matchers = (dict(chain(*map(dict.items, each))) for each in product(*spellings))
+        selectors = (self._store.select(name, self._matchers | each) for each in matchers)
+        return f"({' or '.join(map(wrap, selectors))})"
 
     def key(self, series: Mapping[str, str]) -> NodeKey:
         return tuple([series.get(name, "") for name in self.identity])
@@ -139,7 +154,7 @@ class Nodes:
                 "give an id or an instance" if found else "'allocscope top --prometheus URL' lists them",
             )
         self.by_key = found
-        self.matchers = dict(zip(self.identity, *found, strict=True))
+        self._matchers = dict(zip(self.identity, *found, strict=True))
 
 
 def listed(names: Sequence[str], most: int | None = 5) -> str:

@@ -10,9 +10,9 @@ from typing import TypeVar
 import msgspec
 
 from allocscope.errors import UserError
+from allocscope.report.api import Answer, Api
 from allocscope.report.environment import prometheus_endpoint
-from allocscope.report.retry import with_retries
-from allocscope.report.transport import Busy, TooSlow, Transport
+from allocscope.report.transport import TooSlow, Transport
 
 TIMEOUT_SECONDS = 30
 _QUERIES_AT_ONCE = 4
@@ -32,18 +32,18 @@ class _Data(msgspec.Struct):
     result: list[ResultSeries] | None
 
 
-class _Answer(msgspec.Struct):
-    data: _Data
-    warnings: list[str] | None = None
-
-
 class FleetStore:
     def __init__(self, args: argparse.Namespace) -> None:
         variables = {**os.environ, "PROMETHEUS_ADDR": args.prometheus.strip() or "?"}
-        self._transport = Transport(prometheus_endpoint(args, variables), TIMEOUT_SECONDS, "--prometheus")
+        transport = Transport(prometheus_endpoint(args, variables), TIMEOUT_SECONDS, "--prometheus")
         self._labels = dict(args.prometheus_label or ())
-        self.name = self._transport.name
-        self.warnings: set[str] = set()
+        self._api = Api(transport)
+        self.name = transport.name
+
+    def take_warnings(self) -> list[str]:
+        warnings, self._api.warnings = self._api.warnings, set()
+        # Prometheus 3 remarks on a rate of any name that does not end as a counter's does.
+        return [f"Prometheus warns: {each}" for each in sorted(warnings) if "PromQL info" not in each]
 
     def select(self, name: str, labels: Mapping[str, str] | None = None) -> str:
         """`name` is a regular expression."""
@@ -65,16 +65,4 @@ class FleetStore:
 
     def _ask(self, query: str, moment: float) -> list[ResultSeries]:
         form = {"query": query, "time": f"{moment:.3f}"}
-        body = with_retries(
-            lambda: self._transport.post("query", form), lambda error: isinstance(error, Busy)
-        )
-        try:
-            answer = msgspec.json.decode(body, type=_Answer, strict=False)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            problem = f"{self.name} answers with something other than a query's result"
-            raise UserError(problem, "check --prometheus") from None
-        # Prometheus 3 remarks on a rate of any name that does not end as a counter's does.
-        self.warnings.update(
-            self._transport.quote(each) for each in answer.warnings or () if "PromQL info" not in each
-        )
-        return answer.data.result or []
+        return self._api.ask("query", form, Answer[_Data], lambda data: data.result or [])
