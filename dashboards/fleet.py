@@ -159,6 +159,7 @@ def nodes() -> list[Panel]:
             column("From Consul", BYTES_PER_SECOND, metrics.CONSUL_RESPONSE_BYTES),
             column("state.db syncs", PER_SECOND, metrics.FSYNCS, STATEDB),
             column("/proc scans", PER_SECOND, metrics.PROC_SCANS),
+            height=12,
         ),
         worst_nodes("CPU busy", "The share of all cores.", RATIO, busy),
         worst_nodes(

@@ -29,6 +29,7 @@ from dashboards.panels import (
     top,
 )
 from dashboards.promql import (
+    AGENT,
     GROUP,
     JOB,
     OVERHEAD,
@@ -116,20 +117,23 @@ def busiest(title: str, *loads: Load) -> list[Panel]:
 
 
 def culprits() -> Panel:
-    findings = NODE.plain(metrics.FINDING, *NODE.jobs)
+    def blamed(rows: str, by: str, *matchers: str) -> str:
+        """Those that a finding names. Its severity outweighs any use of CPU."""
+        gravest = f"max by ({by}) ({verdict.ranked(NODE, by, *NODE.jobs, *matchers)})"
+        return f"(({rows}) + on ({by}) group_left () 1e4 * {gravest})"
+
     lately = f"last_over_time({RECENT.over(NODE.plain(metrics.CPU_SECONDS))})"
     present = f"group by ({OWNER}) ({NODE.plain(metrics.PROCESS_INFO)} or {lately})"
     everyone = f"{by_owner(metrics.CPU_SECONDS)} or 0 * {present}"
     jobs = f"topk by (alloc_id) (1, {owners.allocations(NODE)})"
-    in_jobs = f"({everyone}) * on (alloc_id) group_left ({GROUP}) {jobs} and on ({GROUP}) {findings}"
-    helpers = f"({in_jobs}) and on ({GROUP}, role) {findings}"
+    in_jobs = f"({everyone}) * on (alloc_id) group_left ({GROUP}) {jobs}"
+    helpers = blamed(in_jobs, f"{GROUP}, role")
     # Where the agent does the work for a job, the job's tasks stand for it.
-    served = NODE.plain(metrics.FINDING, *NODE.jobs, 'role="agent"')
-    tasks = f"({in_jobs}) and on ({GROUP}) {served} and on ({OWNER}) {NODE.plain(metrics.PROCESS_INFO, TASK)}"
-    jobless = NODE.plain(metrics.FINDING, *NODE.jobs, 'nomad_job=""')
-    others = f"({everyone}) and on (role, process, alloc_id) {jobless}"
+    running = f"({in_jobs}) and on ({OWNER}) {NODE.plain(metrics.PROCESS_INFO, TASK)}"
+    tasks = blamed(running, GROUP, AGENT)
+    others = blamed(everyone, "role, process, alloc_id", 'nomad_job=""')
     rows = f"topk({MOST_ROWS}, sum by ({OWNER}) ({helpers} or {tasks} or {others}))"
-    text = "The processes behind the findings, the busiest first."
+    text = "The processes behind the findings: those of the gravest first, and among them the busiest."
     return owner_table(
         "The culprits' allocations and PIDs",
         text,
@@ -240,6 +244,23 @@ def disk_and_network() -> list[Panel]:
     ]
 
 
+def watched_for() -> Panel:
+    watches = NODE.plain(metrics.ALLOC_CONSUL_WATCH_INFO, 'reason!="template"')
+    jobs = f"topk by (alloc_id) (1, {owners.allocations(NODE)})"
+    polled = f"count by ({JOB}) ({jobs} and on (alloc_id) {watches})"
+    calls = top(NODE.total(NODE.job(metrics.TEMPLATE_CONSUL_CALLS), JOB))
+    return listing(
+        "For whom the agent calls Consul",
+        "Suspects when the agent keeps Consul busy: the calls in each job's templates, "
+        "and its allocations whose health the agent polls.",
+        JOB,
+        Column("Template calls", COUNT, calls, absent=""),
+        Column("Polled", COUNT, top(polled), absent=""),
+        width=12,
+        height=7,
+    )
+
+
 def consul() -> list[Panel]:
     requests = metrics.CONSUL_REQUESTS
     under_tls = of_node(metrics.CONSUL_TLS_EXCHANGES, window=STEP)
@@ -252,6 +273,7 @@ def consul() -> list[Panel]:
         ),
         slowest("Consul's latency", metrics.CONSUL_DURATION, "route"),
         happened("Refused by Consul", metrics.CONSUL_REFUSED, "role", NODE.node(metrics.CONSUL_REFUSED)),
+        watched_for(),
         *busiest(
             "Consul traffic",
             FROM_CONSUL,

@@ -32,8 +32,8 @@ _QUIET = {CORES: 0.1, MEGAHERTZ: 100, BYTES: 2**20, BYTES_PER_SECOND: 2**10, RAT
 _DECIMALS = {CORES: 3, MEGAHERTZ: 0, PER_SECOND: 1, RATIO: 0, COUNT: 0}
 
 NOT_MEASURED = "Not measured"
-NONE_SEEN = "None where it is measured"
-NEEDS_ALLOC_LEVEL = "None where it is measured and scraped at level=alloc"
+NONE_SEEN = "None was seen"
+NEEDS_ALLOC_LEVEL = "None was seen. This table needs a scrape at level=alloc."
 NEEDS_CORE_HERTZ = "Not known in MHz: see what is unknown, above"
 
 NONE = "none"

@@ -24,7 +24,9 @@ HARM = 'severity=~"critical|warning"'
 _OURS = ("role", "namespace", "nomad_job", "task_group", "alloc_id", "task", "process")
 
 
-def _ranked(scope: Scope, by: str, *matchers: str) -> str:
+def ranked(scope: Scope, by: str, *matchers: str) -> str:
+    """The findings, each with a number that is higher the graver it is."""
+
     def of(severity: str) -> str:
         findings = scope.plain(metrics.FINDING, f'severity="{severity}"', *matchers)
         return f"{_RANKS[severity]} * group by ({by}) ({findings})"
@@ -79,11 +81,11 @@ def unknown_nodes(scope: Scope) -> str:
 
 def of_nodes(scope: Scope, *of_job: str) -> str:
     """Each node's verdict, as a key of WORDS. With `of_job`, only that job's findings count in full."""
-    harm = _ranked(scope, "instance", HARM, *of_job)
+    harm = ranked(scope, "instance", HARM, *of_job)
     nearby = [f"{_NEARBY} * group by (instance) ({scope.plain(metrics.FINDING, HARM)})"] if of_job else []
     rest = (
         f"{_UNKNOWN} * ({unknown_nodes(scope)})",
-        _ranked(scope, "instance", *of_job),
+        ranked(scope, "instance", *of_job),
         f"{_HEALTHY} * group by (instance) ({scope.plain(metrics.BUILD_INFO)})",
     )
     return "\nor ".join((harm, f"{_SILENT} * group by (instance) {_silent(scope)}", *nearby, *rest))
@@ -98,7 +100,7 @@ def wrong(
     scope: Scope, *matchers: str, hidden: Sequence[str] = (), title: str = "What is wrong, and who does it"
 ) -> Panel:
     labels = f"severity, kind, cause, instance, {JOB}"
-    findings = _ranked(scope, f"{labels}, role, process", *matchers)
+    findings = ranked(scope, f"{labels}, role, process", *matchers)
     who = copied(copied(findings, "role", "who"), "process", "who")
     return listing(
         title,
@@ -115,12 +117,12 @@ def wrong(
 
 def unknown(scope: Scope, *further: str, hidden: Sequence[str] = ()) -> Panel:
     gaps = [*further, *_gaps(scope)]
-    ranked = (f"{len(gaps) - index} * group by (instance, what) ({each})" for index, each in enumerate(gaps))
+    ordered = (f"{len(gaps) - index} * group by (instance, what) ({each})" for index, each in enumerate(gaps))
     return listing(
         "What is unknown",
         "What is listed here is missing from every panel, and may hide a trouble.",
         "instance, what",
-        Column("", COUNT, "\nor ".join(ranked)),
+        Column("", COUNT, "\nor ".join(ordered)),
         width=9,
         height=6,
         empty="Nothing",

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.casebook import book, fleet
 from tests.lab import made_up_fleet
 from tests.lab.drawing import Screen, assert_drawn_well, assert_links_lead_somewhere
 from tests.lab.made_up_fleet import END, ODD_NAME, SCRAPES, Node, prometheus_with, scraped
@@ -19,6 +20,11 @@ def healthy(module_lab, browser):
 @pytest.fixture(scope="module")
 def troubled(module_lab, browser):
     return Screen(browser, prometheus_with(module_lab, made_up_fleet.troubled_fleet()), END)
+
+
+@pytest.fixture(scope="module")
+def casebook(module_lab, browser):
+    return Screen(browser, prometheus_with(module_lab, fleet.history()), END, fleet.SECONDS)
 
 
 def cells(screen, title, *headings):
@@ -93,6 +99,29 @@ def test_a_link_carries_a_name_with_the_characters_of_urls(troubled):
 def test_troubles_are_drawn_well_and_every_link_leads_somewhere(troubled, name, chosen):
     assert_drawn_well(troubled.show(name, **chosen).open_rows())
     assert_links_lead_somewhere(troubled)
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        each if each == "no-cgroups" else pytest.param(each, marks=pytest.mark.slow)
+        for each in book.SCENE_NAMES
+    ],
+)
+def test_a_real_trouble_has_the_findings_of_diagnose_and_the_culprits_of_harm_come_first(casebook, scene):
+    findings = book.Answer(book.recorded(scene, "troubled")).findings
+    assert_drawn_well(casebook.show("node", node=scene))
+    assert set(cells(casebook, WRONG, "Finding", "Severity")) == {
+        (kind, finding["severity"]) for kind, finding in findings.items()
+    }
+    harm = [finding for finding in findings.values() if finding["severity"] != "info"]
+    if blamed := {culprit["nomad_job"] or "" for finding in harm for culprit in finding["culprits"]}:
+        assert casebook.panel("The culprits' allocations and PIDs").rows[0].get("Job", "") in blamed
+
+
+def test_the_job_for_which_the_agent_keeps_consul_busy_is_named(casebook):
+    casebook.show("node", node="templates").open_rows("Consul")
+    assert cells(casebook, "For whom the agent calls Consul", "Job")[0] == ("router",)
 
 
 def test_two_clusters_in_one_store_are_told_apart(module_lab, browser):
