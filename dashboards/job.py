@@ -102,7 +102,10 @@ def first_screen() -> list[Panel]:
         ),
         figure("RAM reserved", where, BYTES, JOB.total(MEMORY_RESERVED)),
         verdict.wrong(
-            JOB, hidden=["cause", "namespace"], title="What is wrong on its nodes, and who does it"
+            JOB,
+            leading=JOB.jobs,
+            hidden=["cause", "namespace"],
+            title="What is wrong on its nodes, and who does it",
         ),
         verdict.unknown(JOB, *gaps()),
         tasks(),
@@ -187,7 +190,7 @@ def over_time() -> list[Panel]:
             of(metrics.CPU_WAIT_SECONDS, TASK),
         ),
         busiest(
-            "Throttled",
+            "Time spent throttled",
             "The share of the time that a CPU quota held it back.",
             RATIO,
             of(metrics.CPU_THROTTLED_SECONDS),

@@ -97,10 +97,19 @@ def headline(scope: Scope, *of_job: str) -> Panel:
 
 
 def wrong(
-    scope: Scope, *matchers: str, hidden: Sequence[str] = (), title: str = "What is wrong, and who does it"
+    scope: Scope,
+    *matchers: str,
+    leading: Sequence[str] = (),
+    hidden: Sequence[str] = (),
+    title: str = "What is wrong, and who does it",
 ) -> Panel:
+    """Harm that matches `leading` comes before all else."""
     labels = f"severity, kind, cause, instance, {JOB}"
     findings = ranked(scope, f"{labels}, role, process", *matchers)
+    if leading:
+        findings = (
+            f"{_CRITICAL} + ({ranked(scope, f'{labels}, role, process', HARM, *leading)}) or {findings}"
+        )
     who = copied(copied(findings, "role", "who"), "process", "who")
     return listing(
         title,
@@ -116,7 +125,12 @@ def wrong(
 
 
 def unknown(scope: Scope, *further: str, hidden: Sequence[str] = ()) -> Panel:
-    gaps = [*further, *_gaps(scope)]
+    never_seen = f"absent(group(last_over_time({RANGE.over(scope.plain(metrics.BUILD_INFO))})))"
+    gaps = [
+        gap(never_seen, "Everything: no allocscope was scraped for this choice."),
+        *further,
+        *_gaps(scope),
+    ]
     ordered = (f"{len(gaps) - index} * group by (instance, what) ({each})" for index, each in enumerate(gaps))
     return listing(
         "What is unknown",

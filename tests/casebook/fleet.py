@@ -1,4 +1,4 @@
-"""The recorded troubles as a fleet in a Prometheus: one node for each scene, going on as it did in its window."""
+"""The recorded troubles as a fleet in a Prometheus: each scene is a node that goes on as in its window."""
 
 from allocscope.findings.tuning import Tuning
 from allocscope.findings.watch import Watch

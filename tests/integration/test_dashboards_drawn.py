@@ -120,8 +120,21 @@ def test_a_real_trouble_has_the_findings_of_diagnose_and_the_culprits_of_harm_co
 
 
 def test_the_job_for_which_the_agent_keeps_consul_busy_is_named(casebook):
-    casebook.show("node", node="templates").open_rows("Consul")
+    casebook.show("node", node=book.CASES["busy_templates"].SCENE).open_rows("Consul")
     assert cells(casebook, "For whom the agent calls Consul", "Job")[0] == ("router",)
+
+
+def test_a_jobs_own_harm_comes_before_that_of_its_neighbours(casebook):
+    casebook.show("job", nomad_job="capped")
+    own, *others = cells(
+        casebook, "What is wrong on its nodes, and who does it", "Finding", "Job", "Severity"
+    )
+    assert own == ("cpu-throttled", "capped", "warning")
+    assert others[0][2] == "critical"
+
+
+def test_a_node_that_was_never_scraped_is_listed_as_unknown(healthy):
+    assert "no allocscope was scraped" in healthy.show("node", node="mistyped").panel("What is unknown").text
 
 
 def test_two_clusters_in_one_store_are_told_apart(module_lab, browser):
