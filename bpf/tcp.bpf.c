@@ -34,8 +34,13 @@ struct flow {
 	u32 owner;
 	u32 caller, port; /* set where a Nomad agent accepted it */
 };
-HASH(flows, u64, struct flow, 65536);
-/* A socket that `flows` has no room for keeps its owner here, and is charged only when it closes. */
+/* A walk pays for every bucket of a table, full or not. So the large table is walked only while it is in use. */
+#define MAX_FLOWS 65536
+#define FIRST_FLOWS 4096
+HASH(flows, u64, struct flow, FIRST_FLOWS);
+HASH(more_flows, u64, struct flow, MAX_FLOWS - FIRST_FLOWS);
+COUNTER(has_more_flows);
+/* A socket that neither has room for keeps its owner here, and is charged only when it closes. */
 MAP(late_owners, MAP_SK_STORAGE, int, u32, 0, NO_PREALLOC);
 COUNTER(lost_tcp_sockets);
 
@@ -55,6 +60,17 @@ MAP(api_callers, MAP_LRU_HASH, struct handshake, u32, 2048, 0);
 INLINE bool is_agents(u32 port)
 {
 	return bpf_map_lookup_elem(&agent_ports, &port);
+}
+
+INLINE struct flow *flow_at(u64 address)
+{
+	return bpf_map_lookup_elem(&flows, &address) ?: bpf_map_lookup_elem(&more_flows, &address);
+}
+
+INLINE void forget_flow(u64 address)
+{
+	if (bpf_map_delete_elem(&flows, &address))
+		bpf_map_delete_elem(&more_flows, &address);
 }
 
 INLINE void read_payload(u64 *bytes, u64 address)
@@ -110,10 +126,15 @@ INLINE bool follow(struct sock *socket, struct flow *flow)
 	flow->base = (u64)bpf_get_prandom_u32() << 30;
 	flow->charged[SENT] += flow->base;
 	flow->charged[RECEIVED] += flow->base;
-	if (!bpf_map_update_elem(&flows, &address, flow, UPDATE_ANY))
+	/* An entry whose close was missed is replaced where it is. */
+	if (!bpf_map_lookup_elem(&more_flows, &address) && !bpf_map_update_elem(&flows, &address, flow, UPDATE_ANY))
 		return true;
-	increment(&lost_tcp_sockets);
-	return false;
+	bool fits = !bpf_map_update_elem(&more_flows, &address, flow, UPDATE_ANY);
+	if (fits)
+		increment(&has_more_flows);
+	else
+		increment(&lost_tcp_sockets);
+	return fits;
 }
 
 INLINE void follow_new(struct sock *socket, struct flow *flow)
@@ -165,8 +186,7 @@ INLINE void find_caller(struct flow *flow, struct sock *socket)
 
 INLINE void note_caller(struct sock *socket)
 {
-	u64 address = (u64)socket;
-	struct flow *flow = is_agents(peer_port(socket)) ? bpf_map_lookup_elem(&flows, &address) : NULL;
+	struct flow *flow = is_agents(peer_port(socket)) ? flow_at((u64)socket) : NULL;
 
 	if (!flow)
 		return;
@@ -194,14 +214,14 @@ INLINE void accept(struct sock *socket)
 INLINE void close(struct sock *socket)
 {
 	u64 address = (u64)socket, bytes[2];
-	struct flow *flow = bpf_map_lookup_elem(&flows, &address);
+	struct flow *flow = flow_at(address);
 
 	if (flow) {
 		charge(flow, address);
 		/* A walk may have moved the mark first, to an earlier count. */
 		charge(flow, address);
 		flow->charged[SENT] = flow->charged[RECEIVED] = -1;
-		bpf_map_delete_elem(&flows, &address);
+		forget_flow(address);
 		return;
 	}
 	u32 *owner = bpf_sk_storage_get(&late_owners, socket, NULL, 0);
@@ -249,8 +269,15 @@ static long charge_entry(void *table, u64 *address, struct flow *flow, void *unu
 SEC("iter/task")
 int charge_open_sockets(struct bpf_iter__task *context)
 {
-	if (!context->task)
-		bpf_for_each_map_elem(&flows, charge_entry, NULL, 0);
+	u32 only = 0;
+	u64 *has_more = bpf_map_lookup_elem(&has_more_flows, &only);
+
+	if (context->task || !has_more)
+		return 0;
+	bpf_for_each_map_elem(&flows, charge_entry, NULL, 0);
+	/* Cleared before the walk, so that an entry which the walk misses sets it again. */
+	if (__sync_lock_test_and_set(has_more, 0) && bpf_for_each_map_elem(&more_flows, charge_entry, NULL, 0))
+		increment(&has_more_flows);
 	return 0;
 }
 
@@ -278,7 +305,7 @@ int adopt_sockets(struct bpf_iter__task_file *context)
 	}
 	if (socket->__sk_common.skc_state == TCP_CLOSE)
 		return 0;
-	struct flow *known = bpf_map_lookup_elem(&flows, &address);
+	struct flow *known = flow_at(address);
 	if (known) {
 		note_caller(socket);
 		if (!known->caller || known->caller == settings.remote)
@@ -290,6 +317,6 @@ int adopt_sockets(struct bpf_iter__task_file *context)
 	follow(socket, &flow);
 	/* It may have closed in between, with no entry to delete. */
 	if (socket->__sk_common.skc_state == TCP_CLOSE)
-		bpf_map_delete_elem(&flows, &address);
+		forget_flow(address);
 	return 0;
 }

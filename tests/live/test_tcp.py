@@ -1,5 +1,6 @@
 """TCP bytes, against each caller's own count."""
 
+import os
 import socket
 
 import pytest
@@ -85,3 +86,27 @@ def test_older_connections_count_from_the_start_of_allocscope(host):
     scrape = expect_bytes(later, puppet.labels, *since, to_nomad=True)
     assert not any(scrape.by("dropped_total", "table").values())
     later.stop()
+
+
+def test_more_sockets_than_the_first_table_holds_count_while_they_are_open(host):
+    count = 3000
+    program = host.lab.directory / "crowd"
+    program.symlink_to("/usr/bin/python3")
+    script = f"""
+import resource, socket
+resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+listener = socket.create_server(("127.0.0.1", 0))
+pairs = [(socket.create_connection(listener.getsockname()), listener.accept()[0]) for _ in range({count})]
+for last in (False, False, True):
+    for caller, peer in pairs:
+        caller.send(b"?"), peer.recv(1), peer.send(b"!"), caller.recv(1)
+    last or input("talked\\n")
+"""
+    holder = host.lab.spawn([program, "-c", script], stdin=-1, stdout=-1)
+    for rounds in (1, 2):
+        assert holder.stdout.readline() == b"talked\n"
+        expect_bytes(host.agent, {"process": "crowd"}, 2 * count * rounds, 2 * count * rounds)
+        os.write(holder.stdin.fileno(), b"\n")
+    holder.communicate()
+    scrape = expect_bytes(host.agent, {"process": "crowd"}, 6 * count, 6 * count)
+    assert not scrape.sum("dropped_total", table="tcp_sockets")

@@ -57,7 +57,7 @@ def test_each_table_that_can_overflow_has_a_row():
         ),
         ("metrics.md", "consul", [entries("connection.h", "MAX_ROWS")]),
         ("metrics.md", "sockets", [entries("connection.h", "connections")]),
-        ("metrics.md", "tcp_sockets", [entries("tcp.bpf.c", "flows")]),
+        ("metrics.md", "tcp_sockets", [entries("tcp.bpf.c", "MAX_FLOWS")]),
         ("metrics.md", "services", [entries("services.h", "served_allocs"), entries("services.h", "checks")]),
         ("metrics.md", "containers", [entries("owners.bpf.c", "containers")]),
         ("metrics.md", "launches", [entries("owners.bpf.c", "launches")]),
