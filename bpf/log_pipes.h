@@ -10,6 +10,9 @@ struct inode___pipe {
 	u16 i_mode;
 	struct pipe_inode_info *i_pipe;
 };
+struct seq_file___room {
+	unsigned long size, count;
+};
 #pragma clang attribute pop
 
 enum { S_IFMT = 0170000, S_IFIFO = 0010000 };
@@ -47,7 +50,10 @@ INLINE bool report_full_log(struct bpf_iter__task *context, struct task_struct *
 	if (READ(pipe->head) - log.tail < READ(pipe->max_usage) || !READ(pipe->readers) || !is_log_fifo(file))
 		return false;
 	log.inode = READ(inode->i_ino);
-	bpf_seq_write(context->meta->seq, &log, sizeof(log));
+	/* A walk in one call must not overflow its buffer. What it leaves out, the next walk by steps reports. */
+	struct seq_file___room *output = (void *)context->meta->seq;
+	if (context->task || output->count + sizeof(log) < output->size)
+		bpf_seq_write(context->meta->seq, &log, sizeof(log));
 	return true;
 }
 

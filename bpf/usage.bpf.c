@@ -124,14 +124,11 @@ INLINE u32 owner_of_parent(struct task_struct *task)
 	return named ? *named : OTHER_HOST_PROCESSES;
 }
 
-SEC("iter/task")
-int take_census(struct bpf_iter__task *context)
+INLINE void visit(struct bpf_iter__task *context, struct task_struct *task)
 {
-	struct task_struct *task = context->task;
-
 	/* A thread that has never run may be getting its owner just now, and only one of us could make its storage. */
-	if (!task || !task->se.sum_exec_runtime)
-		return 0;
+	if (!task->se.sum_exec_runtime)
+		return;
 	if (has_run(task)) {
 		u32 owner = charge(task);
 
@@ -143,7 +140,7 @@ int take_census(struct bpf_iter__task *context)
 		struct headcount *count = count_process(task, usage_owner_of(task));
 
 		if (!count)
-			return 0;
+			return;
 		/* A first thread that has ended stays on the list. */
 		count->threads += threads_of(task) - (task->pid != task->tgid);
 		count_open_files(count, task);
@@ -155,6 +152,53 @@ int take_census(struct bpf_iter__task *context)
 		if (count)
 			count->zombies++;
 	}
+}
+
+SEC("iter/task")
+int take_census(struct bpf_iter__task *context)
+{
+	struct task_struct *task = context->task;
+
+	if (task)
+		visit(context, task);
+	return 0;
+}
+
+#if CASTS
+/* From Linux 6.7. */
+struct bpf_iter_task {
+	u64 opaque[3];
+};
+struct bpf_iter_task_kern {
+	struct task_struct *pos;
+} __attribute__((preserve_access_index));
+enum { ALL_THREADS = 1 };
+#define IF_PRESENT __attribute__((section(".ksyms"), weak))
+extern int bpf_iter_task_new(struct bpf_iter_task *walk, struct task_struct *only, u32 flags) IF_PRESENT;
+extern struct task_struct *bpf_iter_task_next(struct bpf_iter_task *walk) IF_PRESENT;
+extern void bpf_iter_task_destroy(struct bpf_iter_task *walk) IF_PRESENT;
+#endif
+
+/*
+ * The same walk in one call, along the kernel's own lists. It spares each thread the search for its PID and
+ * a reference, which cost as much as the visit. It writes one byte first, or nothing where it cannot run.
+ */
+SEC("iter/task")
+int take_census_at_once(struct bpf_iter__task *context)
+{
+#if CASTS
+	struct bpf_iter_task walk;
+	struct task_struct *task;
+	bool begun = true;
+
+	if (context->task || !FIELD_EXISTS(struct bpf_iter_task_kern, pos))
+		return 0;
+	bpf_seq_write(context->meta->seq, &begun, sizeof(begun));
+	bpf_iter_task_new(&walk, NULL, ALL_THREADS);
+	while ((task = bpf_iter_task_next(&walk)))
+		visit(context, task);
+	bpf_iter_task_destroy(&walk);
+#endif
 	return 0;
 }
 
