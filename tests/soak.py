@@ -7,7 +7,7 @@ Afterwards the servers collect theirs, as they would within hours.
 import argparse
 import time
 
-from allocscope.collector import TRIM_SECONDS
+from allocscope.findings.watch import INTERVAL_SECONDS
 from allocscope.model.metrics import RESTART_LOOP_SECONDS
 from tests.bench.measure import map_megabytes, print_table, rss_megabytes
 from tests.lab import jobs, loads
@@ -95,7 +95,7 @@ def main():
         if not args.no_expiry:
             # The agent reads a long list of allocations again only after a long pause.
             wait_for(watch.all_have_expired, "the allocations to expire", timeout=20 * 60, interval=0)
-            watch.sleep_until(max(time.monotonic(), starts_expire_at) + TRIM_SECONDS + SCRAPE_SECONDS)
+            watch.sleep_until(max(time.monotonic(), starts_expire_at) + INTERVAL_SECONDS + SCRAPE_SECONDS)
             watch.note("expired", scrape := watch.agent.scrape())
     print_table(["Time", "Allocations", "Series", "Of them per allocation", "RSS", "Maps"], *watch.rows)
     totals = [

@@ -19,7 +19,9 @@ from allocscope.attribution import served
 from allocscope.attribution.ledger import Ledger
 from allocscope.attribution.registry import Registry
 from allocscope.errors import UserError
-from allocscope.exporter.render import process_figures, render_ledger, render_process
+from allocscope.exporter.deflated import Part, text_of
+from allocscope.exporter.page import Page
+from allocscope.exporter.render import process_figures, render_process
 from allocscope.findings.tuning import Tuning
 from allocscope.findings.watch import Watch
 from allocscope.history.reading import Reading
@@ -48,7 +50,6 @@ INVENTORY_PROBES = ("statedb", "evals")
 SIGNALS = tuple(probe for probe in metrics.PROBES if probe not in INVENTORY_PROBES)
 TICK_SECONDS = 1
 SWEEP_SECONDS = 10
-TRIM_SECONDS = 60
 
 
 class ProbeStatus(NamedTuple):
@@ -69,6 +70,7 @@ class Collector:
         self._lock = threading.Lock()
         self.ledger = Ledger()
         self.registry = Registry(self.ledger)
+        self._page = Page(self.ledger)
         self._supervisor = Supervisor()
         # Apart from the signals' supervisor, which is used under the lock.
         self._rules = Supervisor()
@@ -76,7 +78,7 @@ class Collector:
         self.signals: dict[str, Signal] = {}
         self._dropped: dict[str, int] = {}
         self._missed_runs = 0
-        self._last_sweep = self._last_trim = self.last_tick = time.monotonic()
+        self._last_sweep = self.last_tick = time.monotonic()
         with contextlib.ExitStack() as cleanup:
             self._inventory = Inventory(
                 self.registry,
@@ -126,11 +128,15 @@ class Collector:
             )
             return [(owner, pid) for owner, pid in owners if owner and owner.role != "host"]
 
-    def render(self, level: Level = "alloc") -> list[bytes]:
+    def page(self, level: Level) -> list[Part]:
+        """Of a fresh reading."""
         with self._lock:
             self.history.schedule.note_scrape(time.monotonic())
             self._read()
-            return [*render_ledger(self.ledger, level), render_process(self._start_time)]
+            return [*self._page.parts(level), render_process(self._start_time)]
+
+    def render(self) -> list[bytes]:
+        return list(map(text_of, self.page("alloc")))
 
     def recent(self, seconds: float) -> list[Reading]:
         """The readings of the last so many seconds, ending in a fresh one."""
@@ -147,29 +153,40 @@ class Collector:
             events.register(news_fd, select.POLLIN)
         while True:
             with self._lock:
-                wait = self._owners.loggers.seconds_to_next_look()
+                wait = self._owners.seconds_to_next_look()
             wait = min(wait, self.last_tick + TICK_SECONDS - time.monotonic())
             ready = dict(events.poll(1000 * max(0.0, wait)))
             if stop_fd in ready:
                 return
-            if self._owners.announcements_fd in ready:
+            if is_announced := self._owners.announcements_fd in ready:
                 self._inventory.expect_allocation()
             with self._lock:
                 for news_fd in ready.keys() & waking.keys():
                     self._supervisor.run(waking[news_fd].name, "keep up", waking[news_fd].tick)
-                self._name_processes()
+                if is_announced or self._owners.seconds_to_next_look() <= 0:
+                    self._name_processes()
                 if (now := time.monotonic()) >= self.last_tick + TICK_SECONDS:
                     self.last_tick = now
                     self._tick(now)
                     on_tick()
             if now >= self.watch.due:
                 self._judge(now)
+                self._tidy()
 
     def _judge(self, now: float) -> None:
         """The rules read only what was recorded, so no scrape waits for them."""
         self._rules.run("findings", "judge", partial(self.watch.judge, self.history.window, now))
         with self._lock:
             self._publish_findings()
+
+    def _tidy(self) -> None:
+        """After each verdict, whose peak of memory would otherwise stay resident."""
+        with self._lock:
+            self._missed_runs = self.loader.missed_runs()
+            self.ledger.compact()
+        # A full collection also empties the interpreter's free lists, which pin pages.
+        gc.collect()
+        allocator.trim()
 
     def _publish_findings(self) -> None:
         for metric, rows in self.watch.rows().items():
@@ -190,6 +207,7 @@ class Collector:
             if not self._supervisor.run(name, "attach", signal.attach):
                 del self.signals[name]
         self._supervisor.take_times()
+        self._ticking = [each for each in self.signals.values() if type(each).tick is not Signal.tick]
         probe, usage = self._owners.probe, self.signals.get(Usage.name)
         walk = usage.walk if isinstance(usage, Usage) else probe.iterator("take_census")
         self._walker = usage.name if usage else "owners"
@@ -209,8 +227,8 @@ class Collector:
             self._keep_up()
 
     def _keep_up(self) -> None:
-        for name, signal in self.signals.items():
-            self._supervisor.run(name, "keep up", signal.tick)
+        for signal in self._ticking:
+            self._supervisor.run(signal.name, "keep up", signal.tick)
 
     def _follow_nomad(self) -> None:
         def update() -> None:
@@ -225,14 +243,8 @@ class Collector:
         self._keep_up()
         if self.history.schedule.wants_reading(now):
             self._read()
-        else:
+        elif self._inventory.has_news(self._owners.agent_pids()):
             self._follow_nomad()
-        if now - self._last_trim >= TRIM_SECONDS:
-            self._last_trim = now
-            self.ledger.compact()
-            # A full collection also empties the interpreter's free lists, which pin pages.
-            gc.collect()
-            allocator.trim()
 
     def _read(self, *, wanted: bool = False) -> Reading | None:
         now = time.monotonic()
@@ -244,7 +256,9 @@ class Collector:
         for name, signal in self.signals.items():
             run(name, "read", signal.read)
         run(self._walker, "sum the processes", census.publish_holdings)
-        run("owners", "list the processes", partial(census.publish, self._inventory.ended_for))
+        run("owners", "list the processes", census.list_processes)
+        whole = self._inventory.whole_allocations()
+        run("owners", "find orphans", partial(census.find_orphans, whole, self._inventory.ended_for))
         run("owners", "explain orphans", partial(self._owners.launches.explain_orphans, census.orphans))
         if now - self._last_sweep >= SWEEP_SECONDS:
             self._last_sweep = now
@@ -268,7 +282,6 @@ class Collector:
                 self._supervisor.run(name, "forget owners", partial(signal.forget, retired))
         self._owners.starts.expire()
         self.ledger.expire()
-        self._missed_runs = self.loader.missed_runs()
 
     def _publish_health(self) -> None:
         ledger, supervisor, probes = self.ledger, self._supervisor, self.probes
@@ -285,12 +298,16 @@ class Collector:
         unmeasured |= self._inventory.unmeasured()
         ledger.replace(metrics.UNMEASURED_INFO, {(metric.name, why): 1 for metric, why in unmeasured.items()})
         down = {probe.name for probe in probes if probe.error}
-        ledger.withheld = {metric for metric in metrics.TABLE if metric.probe in down} | unmeasured.keys()
+        ledger.withheld = {
+            *unmeasured,
+            *(each for name in down for each in metrics.TABLE if each.probe == name),
+        }
 
     def _count_losses(self) -> None:
         for table, total in (self.loader.losses() | {"hook_runs": self._missed_runs}).items():
-            self.ledger.drop(table, total - self._dropped.get(table, 0))
-            self._dropped[table] = total
+            if total != self._dropped.get(table):
+                self.ledger.drop(table, total - self._dropped.get(table, 0))
+                self._dropped[table] = total
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ class World:
     def wait(self, seconds):
         """Returns how often the loggers were looked at."""
         end, looks = self.now + seconds, 0
-        while (pause := self.loggers.seconds_to_next_look()) < end - self.now:
+        while (pause := self.loggers.next_look() - self.now) < end - self.now:
             self.now += pause + 1e-6
             self.loggers.look()
             looks += 1

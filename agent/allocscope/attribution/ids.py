@@ -13,6 +13,7 @@ ROLE_MASK = (1 << ROLE_BITS) - 1
 KERNEL_THREADS = 1 << ROLE_BITS
 OTHER_HOST_PROCESSES = 2 << ROLE_BITS
 FIRST_PYTHON_SERIAL = 1 << 28
+_TASK = ROLES.index("task")
 
 
 def role_of(owner_id: int) -> Role:
@@ -24,7 +25,7 @@ def make_id(serial: int, role: Role) -> int:
 
 
 def task_of(executor_id: int) -> int:
-    return make_id(executor_id >> ROLE_BITS, "task")
+    return executor_id & ~ROLE_MASK | _TASK
 
 
 def executor_of(task_id: int) -> int:

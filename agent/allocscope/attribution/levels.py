@@ -1,6 +1,8 @@
 """Several gauges of each owner, set together, spending time only on the owners whose values changed."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import compress
+from operator import ne
 
 from allocscope.attribution.ledger import Account, Cell, Ledger
 from allocscope.model.metrics import Metric
@@ -53,9 +55,8 @@ class Levels:
             row.account.holders -= 1
 
     def _move(self, row: _Row, values: Values) -> None:
-        for column, (before, value) in enumerate(zip(row.values, values, strict=True)):
-            if value == before:
-                continue
+        for column in compress(range(len(values)), map(ne, row.values, values)):
+            before, value = row.values[column], values[column]
             cell = row.cells[column] or self._ledger.hold(row.account, self._metrics[column], *self._labels)
             cell.add((value or 0) - (before or 0))
             row.cells[column] = None if value is None else cell

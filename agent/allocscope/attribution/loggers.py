@@ -51,8 +51,8 @@ class Loggers:
                 return
             self._look_at(owner_id)
 
-    def seconds_to_next_look(self) -> float:
-        return min((each.due for each in self._waiting.values()), default=math.inf) - self._clock()
+    def next_look(self) -> float:
+        return min([each.due for each in self._waiting.values()], default=math.inf)
 
     def look(self) -> None:
         now = self._clock()

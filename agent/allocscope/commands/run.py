@@ -44,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
         server = Server(
             settings.listen_address,
             settings.web_config,
-            lambda level: collector.render(level),
+            lambda level: collector.page(level),
             lambda: time.monotonic() - collector.last_tick < STALLED_SECONDS,
             verdict=lambda: collector.watch.verdict,
         )

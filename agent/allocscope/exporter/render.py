@@ -76,7 +76,8 @@ def process_figures(start_time: float) -> dict[str, float]:
         "process_resident_memory_bytes": resident,
         "process_virtual_memory_bytes": virtual,
         "process_start_time_seconds": round(start_time, 3),
-        "process_open_fds": len(os.listdir("/proc/self/fd")),
+        # Its size is their number from Linux 6.2, and 0 before.
+        "process_open_fds": os.stat("/proc/self/fd").st_size or len(os.listdir("/proc/self/fd")),
         "process_max_fds": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
     }
 

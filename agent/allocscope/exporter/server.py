@@ -70,6 +70,8 @@ class Server:
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(self._closing.set)
             self._thread.join()
+        for worker in (self._reader, self._archivist, self._verifier):
+            worker.close()
         self._loop.close()
         self._listener.close()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import queue
 import threading
 import time
 from collections.abc import Awaitable, Callable, Hashable
@@ -26,6 +27,12 @@ class Worker:
         self._rest_after_failure = rest_after_failure
         self._waiting: dict[Connection, tuple[_Job, asyncio.Future[Any]]] = {}
         self._task: asyncio.Task[None] | None = None
+        self._jobs: queue.SimpleQueue[tuple[_Job, Future[object]] | None] = queue.SimpleQueue()
+        # A daemon, unlike an executor's thread, lets the agent end while a disk hangs.
+        self._thread = threading.Thread(target=self._take_jobs, name=name, daemon=True)
+
+    def close(self) -> None:
+        self._jobs.put(None)
 
     async def run(
         self, connection: Connection, function: Callable[..., _T], *arguments: Hashable
@@ -55,13 +62,20 @@ class Worker:
 
     async def _deliver(self, job: _Job) -> bool:
         outcome: Future[object] = Future()
-        # A daemon, unlike an executor's thread, lets the agent end while a disk hangs.
-        threading.Thread(target=self._carry_out, args=(job, outcome), name=self._name, daemon=True).start()
+        self._jobs.put((job, outcome))
+        if self._thread.ident is None:
+            self._thread.start()
         value = await asyncio.wrap_future(outcome)
         for wanted, result in self._waiting.values():
             if wanted == job and not result.done():
                 result.set_result(value)
         return bool(value)
+
+    def _take_jobs(self) -> None:
+        while order := self._jobs.get():
+            self._carry_out(*order)
+            # Its outcome holds a whole page.
+            del order
 
     def _carry_out(self, job: _Job, outcome: Future[object]) -> None:
         if outcome.set_running_or_notify_cancel():

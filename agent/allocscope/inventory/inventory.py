@@ -1,7 +1,7 @@
 """What Nomad has on this host, from state.db and the API, as metrics."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from allocscope.attribution.registry import Registry
 from allocscope.inventory.allocation_metrics import AllocationMetrics
@@ -49,6 +49,7 @@ class Inventory:
         settings = Settings.from_environ(environ)
         # Malformed settings are refused now, and not in a thread.
         Client(settings)
+        self._registry = registry
         self._ledger = ledger = registry.ledger
         self._enabled = {"statedb": statedb, "evals": evals}
         self._roster = Roster(ledger.clock, timing.wall_clock)
@@ -62,12 +63,14 @@ class Inventory:
         self._api = ApiNodes(access, evals=evals, address_is_set=bool(environ.get("NOMAD_ADDR")))
         self._host: HostState | None = None
         self._sweep_at = 0.0
+        self._taken: object = None
 
     def update(
         self, agent_pids: Sequence[int], executor_clocks: deque[tuple[str, int]], *, measuring: bool
     ) -> None:
         """`measuring` says that the use of tasks' processes is being read."""
         roster, ledger = self._roster, self._ledger
+        self._taken = self._sources(agent_pids)
         self._files.follow(agent_pids, has_tasks=any(self._coverage.tasks_with_processes()))
         host = self._take_readings()
         if ledger.clock() >= self._sweep_at:
@@ -88,6 +91,14 @@ class Inventory:
         self._coverage.publish(roster_changed=changed, measuring=measuring)
         self._chroots.publish(roster.named, roster_changed=changed)
         self._api.publish(ledger)
+
+    def whole_allocations(self) -> Collection[str]:
+        """Those for which `ended_for` is None, whatever the task. Each change gives a new object."""
+        return self._roster.whole
+
+    def has_news(self, agent_pids: Sequence[int]) -> bool:
+        """Whether there is something that `update` should not leave to the next reading."""
+        return bool(self._files.changes) or self._taken != self._sources(agent_pids)
 
     def expect_allocation(self) -> None:
         """A process has started, perhaps for a new allocation. Needs no lock."""
@@ -117,6 +128,11 @@ class Inventory:
     def close(self) -> None:
         self._api.close()
         self._files.close()
+
+    def _sources(self, agent_pids: Sequence[int]) -> object:
+        """Threads replace their results whole, so what has not changed compares by identity alone."""
+        listed = [poller.listing.allocations for poller in self._api.pollers]
+        return agent_pids, self._registry.namings, self._files.state, listed
 
     def _knows_allocations(self, host: HostState) -> bool:
         return (

@@ -1,6 +1,6 @@
 """Which allocations are on this host, which have left it, and how long ago each task ended."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -33,6 +33,8 @@ class Roster:
         self.present: Mapping[str, Allocation] = {}
         # Those, and the departed whose names are known.
         self.named: Mapping[str, Allocation] = {}
+        # Those of `present` in which no task has ended. It is replaced whole.
+        self.whole: Collection[str] = ()
         self.lists: list[ApiList] = []
         # The time up to which every allocation on the host is known.
         self.complete_at = 0.0
@@ -81,6 +83,7 @@ class Roster:
         self.named = {
             key: each.allocation for key, each in self._departed.items() if each.allocation
         } | present
+        self.whole = {key for key, each in present.items() if max(each.ended, default=NOT_ENDED) == NOT_ENDED}
         return True
 
     def collected(self) -> Iterator[Allocation]:

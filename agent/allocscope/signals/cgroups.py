@@ -83,7 +83,8 @@ class _Task:
         # The process by which its cgroups were found. None once they are empty.
         self.member: Member | None = None
         self.directory = ""
-        self.watch = Watch()
+        # As the kernel has it, which takes a third of the room and compares at once.
+        self.watch = bytes(WATCH.size)
         self.memory = TaskMemory()
         self.cpu: int | None = None
         # When it last did something, and when its memory.stat was read.
@@ -122,7 +123,7 @@ class Cgroups(Signal):
                 if packed := self._watches.get(U32.pack(owner_id)):
                     task = self._watched[owner_id]
                     task.changed = now
-                    self._update(task, Watch._make(WATCH.unpack(packed)), now)
+                    self._update(task, packed, now)
 
     def read(self) -> None:
         now = self.ledger.clock()
@@ -134,14 +135,14 @@ class Cgroups(Signal):
         self._read_cgroups()
         keys, values = self._watches.dump()
         cpu_of = self.ledger.by_owner(metrics.CPU_SECONDS).get
-        for owner_id, fields in zip(integers(keys, U32), WATCH.iter_unpack(values), strict=True):
+        for owner_id, packed in zip(integers(keys, U32), WATCH.split(values), strict=True):
             task = self._watched[owner_id]
             # Reading memory.stat is the costly part, and a task that has slept can do without.
             cpu = cpu_of(task.account.labels or b"")
-            if fields != task.watch or cpu != task.cpu:
+            if packed != task.watch or cpu != task.cpu:
                 task.cpu, task.changed = cpu, now
             if task.read < task.changed + _SETTLING_SECONDS or now - task.read >= _STALE_SECONDS:
-                self._update(task, Watch._make(fields), now)
+                self._update(task, packed, now)
 
     def memory_use(self, owner_id: int) -> MemoryUse | None:
         task = self._watched.get(owner_id)
@@ -216,9 +217,10 @@ class Cgroups(Signal):
             self._members.discard(task.member)
             task.member = None
 
-    def _update(self, task: _Task, watch: Watch, now: float) -> None:
+    def _update(self, task: _Task, packed: bytes, now: float) -> None:
+        before, watch = _unpacked(task.watch), _unpacked(packed)
         # What a cgroup had counted before allocscope started is left out.
-        before, older = task.watch, task.member and task.member.start < self._started * 1e9
+        older = task.member and task.member.start < self._started * 1e9
         if watch.memory_id != before.memory_id:
             task.memory.watermark = watch.watermark * mmap.PAGESIZE if older else 0
             task.memory.reclaimable = 0
@@ -233,23 +235,27 @@ class Cgroups(Signal):
             for field in _PRESSURES:
                 if rise := _rise(start, watch, field):
                     self.ledger.cell(task.account, metrics.PRESSURE, *field.split("_")).add(rise)
-        task.watch, task.read = watch, now
-        self._publish(task)
+        task.watch, task.read = packed, now
+        self._publish(task, watch)
         if not watch.populated:
             self._unwatch(task)
 
-    def _publish(self, task: _Task) -> None:
-        values = task.memory.values(task.watch.usage * mmap.PAGESIZE, task.watch.limit * mmap.PAGESIZE)
+    def _publish(self, task: _Task, watch: Watch) -> None:
+        values = task.memory.values(watch.usage * mmap.PAGESIZE, watch.limit * mmap.PAGESIZE)
         self._levels.set(task.account.owner, task.account, values)
 
     def _age_peaks(self) -> None:
         for owner, task in list(self._tasks.items()):
             task.memory.age()
             if task.member or task.memory.earlier_peak:
-                self._publish(task)
+                self._publish(task, _unpacked(task.watch))
             else:
                 self._levels.remove(owner)
                 self._tasks.pop(owner).account.holders -= 1
+
+
+def _unpacked(watch: bytes) -> Watch:
+    return Watch._make(WATCH.unpack(watch))
 
 
 def _rise(start: Watch, end: Watch, field: str) -> int:

@@ -53,8 +53,14 @@ class Holdings:
         anon, shared = self._shared_pages.count_once(owner_id, count)
         near_limit = count.fullest_files >= _NOTABLE_SHARE_OF_FILE_LIMIT * count.fullest_limit
         return (
-            *(count.processes, count.threads, count.open_files, count.rss, anon),
-            *(shared or None, count.swap or None, count.zombies or None),
+            count.processes,
+            count.threads,
+            count.open_files,
+            count.rss,
+            anon,
+            shared or None,
+            count.swap or None,
+            count.zombies or None,
             count.fullest_limit if near_limit else None,
         )
 

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from allocscope.attribution.ledger import Ledger
 from allocscope.kernel.small_files import read_small_file
@@ -11,8 +10,8 @@ from allocscope.model import metrics
 from allocscope.model.metrics import Metric
 from allocscope.signals.signal import Context, Signal
 
-_MEMORY = re.compile(rb"^(MemTotal|MemAvailable): +(\d+) kB", re.MULTILINE)
-_PRESSURE = re.compile(r"^(some|full) .* total=(\d+)", re.MULTILINE)
+_MEMORY = re.compile(rb"(MemTotal|MemAvailable): +(\d+) kB")
+_PRESSURE = re.compile(r"(some|full) .* total=(\d+)")
 
 Totals = Mapping[tuple[str, ...], int]
 
@@ -46,7 +45,7 @@ class Host(Signal):
     def read(self) -> None:
         memory = dict(_MEMORY.findall(read_small_file("/proc/meminfo")))
         pid_limit = min(
-            int(Path("/proc/sys/kernel", name).read_bytes()) for name in ("pid_max", "threads-max")
+            int(read_small_file(f"/proc/sys/kernel/{name}")) for name in ("pid_max", "threads-max")
         )
         for metric, value in (
             (metrics.HOST_CORES, os.sysconf("SC_NPROCESSORS_ONLN")),

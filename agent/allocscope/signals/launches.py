@@ -1,6 +1,7 @@
 """What executors and runtimes launch for a task: the commands beside it, and the causes of its orphans."""
 
 from collections.abc import Callable, Collection, Iterable
+from itertools import compress
 
 from allocscope.attribution import orphans
 from allocscope.attribution.ledger import Account
@@ -36,8 +37,8 @@ class Launches:
 
     def read(self) -> None:
         keys, values = self._table.dump()
-        execs = zip(integers(keys, U32), LAUNCHES.column(values, "execs"), strict=True)
-        self._execs.update((task_id, (count,)) for task_id, count in execs if count)
+        execs = LAUNCHES.column(values, "execs")
+        self._execs.update(compress(zip(integers(keys, U32), zip(execs, strict=True), strict=True), execs))
 
     def explain_orphans(self, processes: dict[int, int]) -> None:
         """`processes` counts the orphans of each id. It walks every task, but only when they have changed."""

@@ -74,8 +74,10 @@ class Owners:
         probe.attach("classify", "inherit")
 
     def adopt_older_processes(self) -> None:
-        self._adopt(everything=True)
-        self._second_try_at = math.inf
+        try:
+            self._adopt(everything=True)
+        finally:
+            self._second_try_at = math.inf
 
     def agent_pids(self) -> list[int]:
         """The Nomad agents that are running."""
@@ -89,6 +91,13 @@ class Owners:
         self._name_announced()
         self.loggers.look()
         self._correct()
+
+    def seconds_to_next_look(self) -> float:
+        """Until `name_new_processes` has work although nothing is announced."""
+        correction = (
+            self._last_correction + _SECONDS_BETWEEN_CORRECTIONS if self._correction_due else math.inf
+        )
+        return min(self.loggers.next_look(), self._second_try_at, correction) - self._clock()
 
     def review(self, live_ids: Collection[int]) -> None:
         """At each reading, with the ids that have processes."""

@@ -29,11 +29,15 @@ class Supervisor:
             return False
         finally:
             self._nanoseconds[signal] += self._clock() - started
-        self._failures.pop((signal, step), None)
+        if self._failures:
+            self._failures.pop((signal, step), None)
         return True
 
     def failure(self, signal: str) -> UserError | None:
-        return next((error for (name, _), error in self._failures.items() if name == signal), None)
+        for (name, _), error in self._failures.items():
+            if name == signal:
+                return error
+        return None
 
     def take_times(self) -> Counter[str]:
         """The nanoseconds that each signal has taken since the last call."""

@@ -96,6 +96,7 @@ def test_ended_for(file, start):
     assert [ended_for(alloc_id(1), task) for task in ("main", "init", "")] == [None, age, None]
     assert [ended_for(alloc_id(2), task) for task in ("main", "")] == [age, age]
     assert ended_for(alloc_id(3), "main") is None
+    assert host.inventory.whole_allocations() == {alloc_id(3), alloc_id(4)}
     assert ended_for(alloc_id(99), "main") is None
     del file.allocations[alloc_id(4)]
     file.commit()
@@ -105,6 +106,22 @@ def test_ended_for(file, start):
         host.until(lambda: all(ended_for(alloc_id(number), "main") for number in (4, 99)))
     assert min(ended_for(alloc_id(number), "main") for number in (4, 99)) >= 400
     host.expect(1, "alloc_info", alloc_id=alloc_id(4))
+
+
+def test_news_is_told_until_it_is_taken(file, start):
+    file.put(allocation(1))
+    file.commit()
+    host = start()
+    has_news = host.inventory.has_news
+    host.expect(1, "alloc_info")
+    host.until(lambda: not has_news(host.pids))
+    assert has_news([])
+    host.registry.name(host.registry.mint("task"), Owner("task", alloc_id(1), "main"))
+    assert has_news(host.pids)
+    host.until(lambda: not has_news(host.pids))
+    file.put(allocation(2))
+    file.commit()
+    wait_for(lambda: has_news(host.pids), "news of an allocation")
 
 
 def test_damaged_file_keeps_names_proves_no_absence_and_heals(file, nomad, start, caplog):
