@@ -43,6 +43,8 @@ class Machine(Lab):
         self.directory.chmod(0o755)
         self.make_directory("tmp").chmod(0o1777)
         self.groups = [cgroups.ROOT / "lab.slice", cgroups.ROOT / "nomad.slice"]
+        if not cgroups.is_unified():
+            self.groups = [cgroups.ROOT / "systemd/lab.slice", cgroups.ROOT / "freezer/nomad"]
         sh("ip", "address", "replace", f"{ADDRESS}/32", "dev", "lo")
         return self
 

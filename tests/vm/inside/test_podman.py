@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from tests.lab import jobs, programs, truth
+from tests.lab import jobs, programs, shell_task, truth
 from tests.lab.consul import Consul
 from tests.lab.nomad import Cluster
 from tests.lab.support import wait_for
-from tests.vm.inside import workload
+from tests.vm.inside import task_figures, workload
 from tests.vm.inside.docker import cgroup_of
 from tests.vm.inside.machine import Machine, sh
 from tests.vm.inside.podman import IMAGE, Podman
@@ -25,14 +25,14 @@ class Site:
         # A user's Podman has to reach the allocations' directories.
         sh("chmod", "o+x", cluster.client.data_dir, cluster.alloc_dir)
         wait_for(lambda: cluster.get("/v1/nodes")[0]["Drivers"]["podman"]["Healthy"], "the driver")
+        self.config = {"image": IMAGE, "network_mode": "host"}
+        if self.podman.rootless:
+            # Only root may open the task's FIFOs.
+            self.config["logging"] = [{"driver": "journald"}]
         self.worker = self.start("worker")
 
     def start(self, job_id, script=workload.WORKER, type="service"):
-        config = {"image": IMAGE, "network_mode": "host"}
-        if self.podman.rootless:
-            # Only root may open the task's FIFOs.
-            config["logging"] = [{"driver": "journald"}]
-        task = jobs.task(TASK, ["/bin/busybox", "sh", "-c", script], "podman", cpu=100, config=config)
+        task = jobs.task(TASK, ["/bin/busybox", "sh", "-c", script], "podman", cpu=100, config=self.config)
         self.cluster.submit(job := jobs.job(job_id, task, type=type))
         return Worker(self.cluster, job)
 
@@ -95,6 +95,13 @@ def test_alloc_exec_is_beside_the_task_and_the_cpu_is_the_cgroups(site):
     rise = difference(figures(), before)
     assert rise["task"] == pytest.approx(rise["cgroup"], rel=0.05)
     assert rise["beside"] == pytest.approx(rise["task"], rel=0.01)
+
+
+def test_memory_throttling_and_the_rest_are_the_kernels(site):
+    [task] = shell_task.start(site.cluster, site.agent, {"podman": site.config}).values()
+    for check in (*shell_task.CHECKS, task_figures.assert_tcp_bytes_are_the_peers):
+        check(task)
+    shell_task.assert_an_ended_task_leaves_only_its_peak(task, site.cluster)
 
 
 def test_a_brief_container_is_its_task(site):

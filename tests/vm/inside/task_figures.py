@@ -1,0 +1,49 @@
+"""The lab's checks of a ShellTask, and two more: TCP bytes and `alloc exec`."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.lab import cgroups, programs, shell_task
+from tests.lab.support import SLOWDOWN
+
+SENT_BYTES = 30_000
+# Prints the shell's CPU time in nanoseconds, before and after.
+SPIN = """
+read before rest < /proc/$$/schedstat; n=0; while [ $n -lt 30000 ]; do n=$((n+1)); done
+read after rest < /proc/$$/schedstat; echo $before $after
+"""
+
+
+def assert_tcp_bytes_are_the_peers(task):
+    def answer_twice(listener):
+        with listener.accept()[0] as caller, caller.makefile("rb") as stream:
+            caller.sendall(2 * (request := stream.read()))
+        return len(request)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        listener.settimeout(30 * SLOWDOWN)
+        heard = pool.submit(answer_twice, listener)
+        task.run(f"$b head -c {SENT_BYTES} $b | $b nc 127.0.0.1 {listener.getsockname()[1]} > reply")
+    assert (heard.result(), (task.local / "reply").stat().st_size) == (SENT_BYTES, 2 * SENT_BYTES)
+    task.agent.expect(SENT_BYTES, "tcp_sent_bytes_total", **task.owner)
+    task.agent.expect(2 * SENT_BYTES, "tcp_received_bytes_total", **task.owner)
+
+
+def _cgroup_seconds(task):
+    if cgroups.is_unified():
+        return task.figures("cpu", "cpu.stat")["usage_usec"] / 1e6
+    return int((task.cgroup("cpuacct") / "cpuacct.usage").read_text()) / 1e9
+
+
+def assert_alloc_exec_is_beside_the_task(task):
+    """Its CPU is at least what it spun, and at most what the task's cgroup used meanwhile."""
+    assert not task.agent.scrape().select("task_execs_total", **task.labels)
+    used = _cgroup_seconds(task)
+    command = ["alloc", "exec", "-i=false", task.labels["alloc_id"], "/bin/busybox", "sh", "-c", SPIN]
+    before, after = map(int, task.agent.lab.run([programs.nomad(), *command]).stdout.split())
+    scrape = task.agent.expect(1, "task_execs_total", **task.labels)
+    served = task.value(scrape, "task_exec_cpu_seconds_total")
+    assert (after - before) / 1e9 <= served <= 1.05 * (_cgroup_seconds(task) - used)
+
+
+CHECKS = (*shell_task.CHECKS, assert_tcp_bytes_are_the_peers, assert_alloc_exec_is_beside_the_task)
