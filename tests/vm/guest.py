@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.lab import programs
 from tests.vm import image, unpacked
@@ -15,7 +17,8 @@ from tests.vm import image, unpacked
 CHECKOUT = "/srv/allocscope"
 VENV = "/srv/venv"
 # At random addresses, QEMU would translate each new process's code afresh: Nomad starts four times slower.
-SPEED_OPTIONS = "mitigations=off norandmaps"
+# On a busy host the kernel would distrust the TSC, and turn to a clock that is slow to emulate.
+SPEED_OPTIONS = "mitigations=off init_on_alloc=0 norandmaps tsc=reliable"
 # The console, and QEMU's options. The Cortex-A72 is that of the first Graviton.
 BOARDS = {
     "x86_64": ("ttyS0", "-cpu", "qemu64"),
@@ -32,6 +35,18 @@ cd {CHECKOUT}
 {{command}} >>/mnt/output 2>&1
 echo $? >/mnt/status
 """
+
+
+class Guest(NamedTuple):
+    kernel: str
+    # For the kernel's command line.
+    options: str = ""
+    # Without Python, libbpf or the checkout.
+    bare: bool = False
+
+    @property
+    def machine(self):
+        return "aarch64" if self.kernel == unpacked.ARM64 else "x86_64"
 
 
 class GuestFailed(Exception):
@@ -62,7 +77,25 @@ def _stage_python(staging, machine):
     )
 
 
-def _qemu(kernel, machine, disks, exchange):
+@contextmanager
+def staged(machine, bare):
+    """The disk that guests of this kind have at /srv. Any number of them can boot from it."""
+    # Beside the cache, so that its files are staged as hard links.
+    image.CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=image.CACHE, prefix="run-") as scratch:
+        staging, payload = Path(scratch, "srv"), Path(scratch, "payload.img")
+        (staging / "allocscope" if bare else staging).mkdir(parents=True)
+        if not bare:
+            _stage_python(staging, machine)
+        image.make_disk(staging, payload, "1G")
+        yield payload
+
+
+def _qemu(guest, payload, exchange):
+    kernel, machine = guest.kernel, guest.machine
+    root = unpacked.arm64() if machine == "aarch64" else image.bare() if guest.bare else image.full()
+    disks = [root / "root.img", payload, image.lab_programs() / "programs.img"]
+    options = f"quiet panic=-1 {SPEED_OPTIONS} {guest.options} systemd.unit=guest-command.service"
     boot = unpacked.KERNELS.get(kernel, image.full)()
     console, *board = BOARDS[machine]
     return [
@@ -72,38 +105,28 @@ def _qemu(kernel, machine, disks, exchange):
         *("-kernel", boot / f"vmlinuz-{kernel}", "-initrd", boot / f"initrd-{kernel}"),
         *(word for disk in disks for word in ("-drive", f"file={disk},format=raw,if=virtio")),
         *("-virtfs", f"local,path={exchange},mount_tag=exchange,security_model=none"),
-        *("-append", f"console={console} quiet panic=-1 {SPEED_OPTIONS} systemd.unit=guest-command.service"),
+        *("-append", f"console={console} {options}"),
     ]
 
 
-def run(kernel, command, exchange, timeout, bare=False, stream=None):
+def run(guest, payload, command, exchange, timeout, stream=None):
     """Runs `command` as root, copies its output to `stream` as it comes, and returns its status.
 
     The guest has `exchange` at /mnt. It leaves `output`, `status` and the kernel's `console` there.
     """
-    machine = "aarch64" if kernel == unpacked.ARM64 else "x86_64"
-    root = unpacked.arm64() if machine == "aarch64" else image.bare() if bare else image.full()
     exchange.mkdir(parents=True, exist_ok=True)
     status = exchange / "status"
     status.unlink(missing_ok=True)
     (exchange / "output").write_bytes(b"")
     (exchange / "command").write_text(COMMAND.format(command=shlex.join(map(str, command))))
-    # Beside the cache, so that its files are staged as hard links.
-    with tempfile.TemporaryDirectory(dir=image.CACHE, prefix="run-") as scratch:
-        staging, payload = Path(scratch, "srv"), Path(scratch, "payload.img")
-        (staging / "allocscope" if bare else staging).mkdir(parents=True)
-        if not bare:
-            _stage_python(staging, machine)
-        image.make_disk(staging, payload, "1G")
-        disks = [root / "root.img", payload, image.lab_programs() / "programs.img"]
-        qemu = ["timeout", "--foreground", str(timeout), *_qemu(kernel, machine, disks, exchange)]
-        with subprocess.Popen(qemu, stdin=subprocess.DEVNULL) as guest:
-            follow = ["tail", "--bytes=+1", "--follow", f"--pid={guest.pid}", "-s0.2", exchange / "output"]
-            with subprocess.Popen(follow, stdout=stream or sys.stdout):
-                guest.wait()
+    qemu = ["timeout", "--foreground", str(timeout), *_qemu(guest, payload, exchange)]
+    with subprocess.Popen(qemu, stdin=subprocess.DEVNULL) as emulator:
+        follow = ["tail", "--bytes=+1", "--follow", f"--pid={emulator.pid}", "-s0.2", exchange / "output"]
+        with subprocess.Popen(follow, stdout=stream or sys.stdout):
+            emulator.wait()
     # QEMU exits with 0 even after a kernel panic.
     if not status.exists():
         console = (exchange / "console").read_text(errors="replace")
-        cause = f"ran for over {timeout} s" if guest.returncode == 124 else "ended without a result"
-        raise GuestFailed(f"the {kernel} guest {cause}; its console ends with:\n{console[-3000:]}")
+        cause = f"ran for over {timeout} s" if emulator.returncode == 124 else "ended without a result"
+        raise GuestFailed(f"the {guest.kernel} guest {cause}; its console ends with:\n{console[-3000:]}")
     return int(status.read_text())

@@ -11,16 +11,16 @@ from tests.vm import guest, image, unpacked
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.vm.run", description=__doc__)
     parser.add_argument("--kernel", choices=[*image.KERNELS, *unpacked.KERNELS], default="6.1")
+    parser.add_argument("--options", default="", help="for the kernel's command line, such as psi=0")
     parser.add_argument("--bare", action="store_true", help="a guest without Python, libbpf or the checkout")
     parser.add_argument("--exchange", type=Path, help="a directory that the guest reads and writes at /mnt")
     parser.add_argument("--timeout", type=int, default=900, metavar="SECONDS")
     parser.add_argument("command", nargs="+")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
+    chosen = guest.Guest(args.kernel, args.options, args.bare)
+    with tempfile.TemporaryDirectory() as scratch, guest.staged(chosen.machine, chosen.bare) as payload:
         try:
-            return guest.run(
-                args.kernel, args.command, args.exchange or Path(scratch), args.timeout, args.bare
-            )
+            return guest.run(chosen, payload, args.command, args.exchange or Path(scratch), args.timeout)
         except guest.GuestFailed as failure:
             return str(failure)
 
