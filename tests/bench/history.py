@@ -1,9 +1,10 @@
-"""What history takes, and how fast a full week of it answers. Beside real allocations, what atop takes.
+"""What history takes, and how fast a full week of it answers. Beside real allocations, against atop.
 
 The week is half an hour of a made-up host, recorded by the real recorder and repeated with later times.
 """
 
 import argparse
+import math
 import subprocess
 import tempfile
 import time
@@ -12,10 +13,13 @@ from pathlib import Path
 import msgspec
 
 from allocscope.history import frames
+from allocscope.history.archive import Archive
+from allocscope.history.store import STEPS_BETWEEN_KEYS
 from allocscope.history.stored_form import SEGMENT_SECONDS, SegmentName
+from allocscope.history.writer import SegmentWriter
 from tests.bench.measure import cpu_seconds, figure, print_table, ratio
 from tests.lab import jobs, programs
-from tests.lab.agent import ALLOCSCOPE, Allocscope
+from tests.lab.agent import ALLOCSCOPE, DEFAULT_PORT, Allocscope
 from tests.lab.nomad import Cluster
 from tests.lab.recording import MIDNIGHT, Recording
 from tests.lab.sandbox import Lab
@@ -23,6 +27,8 @@ from tests.lab.working_host import WorkingHost
 
 DAY = 86_400
 READINGS_IN_A_WEEK = 7 * DAY // 10
+# Keys are too rare to fall into a short span, so their share is added.
+KEYS_PER_READING = 1 / STEPS_BETWEEN_KEYS + 10 / SEGMENT_SECONDS
 RUNS = 3
 # Wakes each second to compute and to log.
 BUSY = "while :; do for n in $(seq $((RANDOM % 2000))); do :; done; echo $RANDOM; sleep 1; done"
@@ -88,43 +94,66 @@ def week(allocations, days):
             )
 
 
-def beside_atop(allocations, readings):
-    """All that the agent's process does while nobody scrapes is charged to history, its findings too."""
+def key_costs(directory):
+    """The CPU seconds and the bytes of one key, written anew from the last reading."""
+    *_, last = Archive.in_directory(directory).readings(0, 2**33)
+    last = last._replace(columns=dict(last.columns))
+    started = time.process_time()
+    key = SegmentWriter(last).frame(last)
+    return time.process_time() - started, len(key)
+
+
+def beside_atop(allocations, minutes):
+    """Two agents run side by side, and only one records. Nobody scrapes, so each takes its own readings."""
     with Lab(memory_mb=14_000) as lab:
         # Its helpers are small enough for hundreds of allocations.
         cluster = Cluster(lab, "1.3.14")
+        recording = Allocscope(lab)
+        started = time.monotonic()
+        without = Allocscope(lab, "--history.size=0", port=DEFAULT_PORT + 1)
+        directory, log = lab.directory / "history", lab.directory / "atop.raw"
+        atop = lab.spawn([programs.atop(), "-w", log, "10"], env={"ATOPACCT": ""})
         for number in range(allocations // 10):
             cluster.run(jobs.service(f"job-{number}", BUSY, "exec", count=10, memory=16), timeout=300)
-        agent, log = Allocscope(lab), lab.directory / "atop.raw"
-        atop = lab.spawn([programs.atop(), "-w", log, "10"], env={"ATOPACCT": ""})
 
         def costs():
-            stored = sum(path.stat().st_size for path in (lab.directory / "history").iterdir())
-            return cpu_seconds(agent.pid), cpu_seconds(atop.pid), stored, log.stat().st_size
+            stored = sum(path.stat().st_size for path in directory.iterdir())
+            return *(cpu_seconds(each.pid) for each in (recording, without, atop)), stored, log.stat().st_size
 
-        time.sleep(15)
+        # A new agent judges more often. The span begins between two readings, so that it cuts none.
+        age = time.monotonic() - started
+        time.sleep(max(60, 10 * math.ceil(age / 10 + 1)) + 6 - age)
         before = costs()
-        time.sleep(10 * readings)
-        our_cpu, their_cpu, ours, theirs = ((b - a) / readings for a, b in zip(before, costs(), strict=True))
-        # A file's first reading holds every name, once in half an hour.
-        ours += before[2] / (SEGMENT_SECONDS // 10)
-        print_table(
-            [f"Each 10 s, beside {allocations} allocations", "allocscope", "atop", "Ratio"],
-            ["CPU", f"{1000 * our_cpu:.1f} ms", f"{1000 * their_cpu:.1f} ms", ratio([our_cpu], [their_cpu])],
-            ["Bytes", f"{ours:,.0f}", f"{theirs:,.0f}", ratio([ours], [theirs])],
+        time.sleep(60 * minutes)
+        on, off, theirs, our_bytes, their_bytes = (
+            (b - a) / (6 * minutes) for a, b in zip(before, costs(), strict=True)
         )
+        key_cpu, key_bytes = (each * KEYS_PER_READING for each in key_costs(directory))
+
+    def cpu(name, seconds):
+        share = ratio([seconds], [theirs]) if seconds > 0 else "lost in the noise"
+        return [name, f"{1000 * seconds:.1f} ms", f"{1000 * theirs:.1f} ms", share]
+
+    our_bytes += key_bytes
+    print_table(
+        [f"Each 10 s, beside {allocations} allocations", "allocscope", "atop", "Ratio"],
+        cpu("CPU of the whole agent", on + key_cpu),
+        cpu("CPU of the agent with `--history.size=0`", off),
+        cpu("CPU of recording, which is the difference", on + key_cpu - off),
+        ["Bytes", f"{our_bytes:,.0f}", f"{their_bytes:,.0f}", ratio([our_bytes], [their_bytes])],
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--allocations", type=int, default=100)
     parser.add_argument("--days", type=int, default=7, help="0 leaves the made-up host out")
-    parser.add_argument("--readings", type=int, default=6, help="beside atop; 0 leaves that out")
+    parser.add_argument("--minutes", type=int, default=1, help="beside atop; 0 leaves that out")
     args = parser.parse_args()
     if args.days:
         week(args.allocations, args.days)
-    if args.readings:
-        beside_atop(args.allocations, args.readings)
+    if args.minutes:
+        beside_atop(args.allocations, args.minutes)
 
 
 if __name__ == "__main__":

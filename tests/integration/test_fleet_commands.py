@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.lab.prometheus import Prometheus
 from tests.lab.scraped_fleet import END, Target
 from tests.lab.synthetic import AGENT, CORE_MHZ, Host
 from tests.lab.terminal import Terminal
+from tests.unit.report.support import Reply, Server
 
 CLASHING = {"role": "nomad-client", "namespace": "monitoring", "process": "exporter", "version": "7"}
 ODD_JOB = 'a "b"\\ [red]\x1b'
@@ -228,6 +230,19 @@ def test_seven_nodes_take_as_many_queries_as_one(prometheus, run, command):
         run(*command, label=label)
         counts.append(asked())
     assert 0 < counts[1] - counts[0] == counts[2] - counts[1] < 40
+
+
+@pytest.mark.parametrize("command", ["top", "diagnose"])
+def test_they_connect_as_the_report_does_and_take_no_partial_answer(tmp_path, command):
+    (tmp_path / "token").write_text("sesame\n")
+    flags = "--prometheus-token-file", tmp_path / "token", "--prometheus-header", "X-Scope-OrgID: ops"
+    with Server(lambda _: Reply(body={"data": {"result": []}})) as server:
+        done = subprocess.run([ALLOCSCOPE, command, "--prometheus", server.url, *flags], capture_output=True)
+    assert b"has no series from allocscope" in done.stderr
+    assert {
+        (each.headers["Authorization"], each.headers["X-Scope-OrgID"], each.form["partial_response"])
+        for each in server.requests
+    } == {("Bearer sesame", "ops", "false")}
 
 
 def test_the_agent_declares_every_metric_that_a_table_shows():

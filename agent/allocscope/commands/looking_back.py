@@ -38,6 +38,7 @@ def main(args: argparse.Namespace, judge: Judge) -> int:
     chosen = past.open_past(args, WINDOW_SECONDS)
     archive, start, end, about = chosen
     notes = list(_snapshot_notes(about, archive.span()[0])) if about else []
+    notes += [f"Of {archive.name}: {archive.problem}."] * bool(archive.problem)
     if end - start <= LONGEST_WINDOW_SECONDS:
         window = chosen.window()
         verdict, gaps = judge(window), timeline.gaps_in(archive, start, end)

@@ -60,7 +60,11 @@ def open_past(args: argparse.Namespace, default_seconds: float) -> Past:
             return Past(archive, about.start, about.end, about)
     else:
         archive = open_archive(args)
-    return Past(archive, *span(args, archive.now, default_seconds), about)
+    now = archive.now
+    if args.at is None and args.since is None:
+        # A copy of the files, or those of an agent that has crashed, end before now.
+        now = archive.span()[1]
+    return Past(archive, *span(args, now, default_seconds), about)
 
 
 def span(args: argparse.Namespace, now: float, default_seconds: float) -> tuple[float, float]:

@@ -93,7 +93,8 @@ class Archive:
         # By the clock of the recorded host. For a snapshot, its end.
         self.now = now
         self._names = sorted(segments)
-        self._problem = problem
+        # Why it may hold less than is expected.
+        self.problem = problem
         self._segment = lru_cache(3)(lambda name: Segment(read(name), name.version))
 
     @classmethod
@@ -111,7 +112,7 @@ class Archive:
         if not first or not last:
             if any(name.version > VERSION for name in self._names):
                 raise NotRecorded(f"{self.name} was recorded by a later allocscope", "upgrade this one")
-            raise NotRecorded(f"{self.name} holds no history", self._problem)
+            raise NotRecorded(f"{self.name} holds no history", self.problem)
         return first.time, last.time
 
     def next_time(self, moment: float, direction: int) -> float:
@@ -154,7 +155,7 @@ class Archive:
         return NotRecorded(
             f"{self.name} has nothing recorded from {clock_time(start)} to {clock_time(end, beside=start)}",
             "; ".join(
-                filter(None, (f"{held}, with a gap there" if first < end < last else held, self._problem))
+                filter(None, (f"{held}, with a gap there" if first < end < last else held, self.problem))
             ),
         )
 

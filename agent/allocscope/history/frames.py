@@ -9,6 +9,8 @@ from isal import isal_zlib
 from allocscope.errors import UserError
 
 MAX_FRAME_BYTES = 32 * 2**20
+# A damaged frame is unpacked this far, and further only in proportion to its length.
+DOUBTFUL_BYTES = 2**16
 # A reader finds the next frame by this. No byte repeats in it, so two marks cannot overlap.
 MARK = b"\xf5FRAME\xc1\x02"
 _MOST_MARKS = 4096
@@ -27,36 +29,46 @@ def pack(content: bytes) -> bytes:
 
 
 def unpack(data: bytes) -> Iterator[bytes]:
-    """The content of each frame that is whole, or can be repaired."""
+    """The content of each frame. It is empty for one that is beyond repair."""
     for row in data[len(MARK) :].split(MARK, _MOST_MARKS):
         yield from unpack_row(row, len(MARK))
 
 
 def unpack_row(data: bytes, spacing: int = 0) -> Iterator[bytes]:
-    """Up to the first frame that is beyond repair. Version 1 has no marks, and so no spacing."""
+    """It ends with the first frame that is beyond repair. Version 1 has no marks, and so no spacing."""
     view, offset = memoryview(data), 0
     while offset + _HEADER.size < len(data):
         length, checksum = _HEADER.unpack_from(view, offset)
         offset += _HEADER.size
         stream = view[offset : offset + length]
-        # A stream marks its own end and has its own checksum, so a wrong header does no harm.
-        found = _inflate(stream) or _inflate(view[offset:]) or _repair(stream, checksum)
+        if zlib.adler32(stream) == checksum:
+            found = _inflate(stream, MAX_FRAME_BYTES)
+            if not found:
+                raise Damaged(
+                    f"a reading is no zlib stream, or expands to more than {MAX_FRAME_BYTES >> 20} MiB"
+                )
+        else:
+            # A stream marks its own end and has its own checksum, so a wrong header does no harm.
+            found = _inflate_doubtful(view[offset:]) or _repair(stream, checksum)
+        yield found[0] if found else b""
         if not found:
             return
-        yield found[0]
         offset += found[1] + spacing
 
 
-def _inflate(stream: memoryview | bytearray) -> tuple[bytes, int] | None:
+def _inflate(stream: memoryview | bytearray, most_bytes: int) -> tuple[bytes, int] | None:
     """The content, and the length of the stream."""
     unpacker = isal_zlib.decompressobj()
     try:
-        content = unpacker.decompress(stream, MAX_FRAME_BYTES + 1)
+        content = unpacker.decompress(stream, most_bytes)
     except isal_zlib.error:  # type: ignore[misc]
         return None
-    if len(content) > MAX_FRAME_BYTES:
-        raise Damaged(f"a reading expands to more than {MAX_FRAME_BYTES >> 20} MiB")
     return (content, len(stream) - len(unpacker.unused_data)) if unpacker.eof else None
+
+
+def _inflate_doubtful(stream: memoryview | bytearray) -> tuple[bytes, int] | None:
+    """Zeros in a stream can stand for very long runs, which are not worth unpacking."""
+    return _inflate(stream, min(MAX_FRAME_BYTES, DOUBTFUL_BYTES + 16 * len(stream)))
 
 
 def _repair(stream: memoryview, checksum: int) -> tuple[bytes, int] | None:
@@ -71,9 +83,9 @@ def _repair(stream: memoryview, checksum: int) -> tuple[bytes, int] | None:
     if not 0 < abs(error) <= 255:
         return None
     distance = (weighted - found_weighted) * pow(error, -1, _ADLER_MODULUS) % _ADLER_MODULUS or _ADLER_MODULUS
-    for position in range(len(stream) - distance, -1, -_ADLER_MODULUS)[:16]:
+    for position in range(len(stream) - distance, -1, -_ADLER_MODULUS)[:8]:
         mended = bytearray(stream)
         mended[position] = (mended[position] + error) % 256
-        if found := _inflate(mended):
+        if found := _inflate_doubtful(mended):
             return found
     return None

@@ -1,7 +1,9 @@
 """Inside the agent: takes readings from the ledger, keeps the recent ones, and hands them to the disk."""
 
 import contextlib
+import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from pathlib import Path
@@ -25,7 +27,8 @@ class Schedule:
 
     def __init__(self, now: float) -> None:
         self._due = now
-        self._last_scrape = self._next_scrape = float("-inf")
+        self._scrapes: deque[float] = deque(maxlen=3)
+        self._next_scrape = -math.inf
 
     def wants_reading(self, now: float) -> bool:
         """Whether to take one although nobody scrapes."""
@@ -33,7 +36,10 @@ class Schedule:
         return now >= self._due and not now - 1 < self._next_scrape < latest
 
     def note_scrape(self, now: float) -> None:
-        self._last_scrape, self._next_scrape = now, now + (now - self._last_scrape)
+        self._scrapes.append(now)
+        # Two replicas of Prometheus take turns, so the next wait is like the one before the last.
+        if len(self._scrapes) > 1:
+            self._next_scrape = now + self._scrapes[1] - self._scrapes[0]
 
     def keeps(self, now: float) -> bool:
         """Whether a reading that was just taken is the one for its 10 s."""

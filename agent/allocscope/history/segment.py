@@ -80,7 +80,7 @@ class Segment:
             try:
                 frame = _decode_frame(content)
             except _UNDECODABLE:
-                self._weigh(len(content))
+                self._weigh(len(content) or frames.DOUBTFUL_BYTES)
             else:
                 self._weigh(frame.memory(content))
                 yield frame
@@ -93,7 +93,7 @@ class Segment:
             try:
                 old = _decode_first_frame(content)
             except _UNDECODABLE:
-                self._weigh(len(content))
+                self._weigh(len(content) or frames.DOUBTFUL_BYTES)
                 return
             metrics, elapsed = dict(enumerate(old.new_metrics, numbered)), (0, 0) if index else None
             frame = Frame(old.time, old.steady_time, 0, index, elapsed, old.changes, metrics, [])

@@ -82,7 +82,7 @@ def load(path: str) -> OpenedSnapshot:
             if (version := int(first_line[1])) > VERSION:
                 raise UserError(f"{name} was made by a later allocscope", "upgrade this one")
             header = msgspec.json.decode(file.readline(MAX_HEADER_BYTES), type=_Header)
-            if sum(length for _, length in header.segments) > MAX_FILE_BYTES:
+            if (size := sum(length for _, length in header.segments)) > MAX_FILE_BYTES:
                 raise Damaged(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
             segments = {
                 SegmentName(number, start, version): file.read(length)
@@ -90,12 +90,16 @@ def load(path: str) -> OpenedSnapshot:
             }
         _weigh(segments.values(), version)
     except OSError as error:
-        raise UserError(f"cannot read {name}: {error.strerror}") from None
+        remedy = "for a directory of history, use --history.dir" * isinstance(error, IsADirectoryError)
+        raise UserError(f"cannot read {name}: {error.strerror}", remedy) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise Damaged(f"cannot open {name}: its header is damaged") from None
     except Damaged as error:
         raise Damaged(f"cannot open {name}: {error}") from None
-    return OpenedSnapshot(header.about, Archive(name, segments, segments.__getitem__, now=header.about.end))
+    problem = "the file is cut short, so copy it again" * (sum(map(len, segments.values())) < size)
+    return OpenedSnapshot(
+        header.about, Archive(name, segments, segments.__getitem__, header.about.end, problem)
+    )
 
 
 def _weigh(segments: Iterable[bytes], version: int) -> None:

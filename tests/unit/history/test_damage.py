@@ -145,6 +145,15 @@ def test_damage_in_many_places_also_loses_what_lies_between_two_with_no_key(writ
         assert read_back(bytes(damaged), written, chance) >= due, seed
 
 
+def test_zeros_that_would_unpack_to_very_much_are_only_damage(written):
+    run = frames.pack(b"ab" * 10**6)[:200] + bytes(2 * 10**6)
+    middle = written.places[90].start
+    assert (
+        len(read_back(written.data[:middle] + run + written.data[middle:], written, random.Random(0)))
+        == READINGS
+    )
+
+
 def test_a_frame_that_is_wholly_gone_is_made_up_for_by_its_neighbours(written):
     for start, end, *_ in [*written.places[:3], *written.places[59:64], *written.places[-2:]]:
         damaged = written.data[:start] + bytes(end - start) + written.data[end:]

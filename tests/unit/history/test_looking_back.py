@@ -2,7 +2,9 @@
 
 import contextlib
 import http.client
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import bcrypt
@@ -10,11 +12,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from allocscope.commands import past, source
+from allocscope.commands import past, snapshot, source
+from allocscope.history import recorder
 from allocscope.model import metrics
 from allocscope.model.moments import parse_moment
 from allocscope.net.credentials import basic_authorization
 from tests.lab.recording import MIDNIGHT, Recording
+from tests.lab.support import wait_for
 from tests.lab.synthetic import Host
 
 
@@ -136,6 +140,28 @@ def test_the_files_are_read_while_the_agent_is_down(night, command, monkeypatch,
     assert command("diagnose", "--at", minute(33))[0] == 1
     monkeypatch.setenv("ALLOCSCOPE_HISTORY_DIR", str(night[0] / "absent"))
     assert f":{closed_port}; cannot read" in command("diagnose", "--at", "1m")[1]
+
+
+def test_with_no_time_given_files_open_at_their_last_reading(night, command, tmp_path, monkeypatch):
+    document = command("diagnose", "--history.dir", night[0], "--json")[1]
+    assert minutes_of(document)[1] == pytest.approx(120 - 1 / 6)
+    monkeypatch.setattr(snapshot, "run_check", lambda _: [])
+    assert command("snapshot", "--history.dir", night[0], "--output", tmp_path / "file")[0] == 0
+
+
+def test_a_disk_that_hangs_while_history_is_fetched_delays_no_scrape(tmp_path, monkeypatch):
+    hanging, released = threading.Event(), threading.Event()
+    with Recording(Host(), tmp_path) as recording, recording.serving() as url, ThreadPoolExecutor() as pool:
+        recording.run(2)
+        monkeypatch.setattr(recorder, "segments_in", lambda _: (hanging.set(), released.wait(), [])[-1])
+        fetched = pool.submit(source.Agent(url).archive)
+        wait_for(hanging.is_set, "the listing")
+        try:
+            assert b"allocscope_build_info" in source.Agent(url).scrape()
+            assert len(source.Agent(url).recent(60)) == 3
+        finally:
+            released.set()
+        assert fetched.result().span()[0] == MIDNIGHT
 
 
 @pytest.mark.parametrize(

@@ -94,22 +94,32 @@ def test_a_week_of_a_hundred_busy_allocations_fits_the_cap(tmp_path, jobs):
     assert half_an_hour * 48 * 7 < Settings().history_bytes
 
 
-@pytest.mark.parametrize("interval", [None, 1, 5, 10, 15, 30, 60])
-@pytest.mark.parametrize("phase", [0.5, 3.5, 8.5])
-def test_there_is_one_reading_in_ten_seconds_and_scrapes_provide_them(interval, phase):
-    scrapes = {phase + interval * n for n in range(600)} if interval else set()
-    schedule, kept, taken_unasked = Schedule(0), [], 0
+def scheduled(scrapes):
+    """Over ten minutes: when readings were kept, and how many were taken although nobody scraped."""
+    schedule, kept, unasked = Schedule(0), [], 0
     for now in (n / 2 for n in range(1200)):
         if now in scrapes:
             schedule.note_scrape(now)
         elif now % 1 or not schedule.wants_reading(now):
             continue
-        taken_unasked += now not in scrapes
+        unasked += now not in scrapes
         if schedule.keeps(now):
             kept.append(now)
     assert abs(len(kept) - 60) <= 1
     assert all(4 <= later - earlier <= 16 for earlier, later in pairwise(kept))
-    assert taken_unasked <= 3 + (max(0, 60 - 600 / interval) if interval else 60)
+    return unasked
+
+
+@pytest.mark.parametrize("interval", [None, 1, 5, 10, 15, 30, 60])
+@pytest.mark.parametrize("phase", [0.5, 3.5, 8.5])
+def test_there_is_one_reading_in_ten_seconds_and_scrapes_provide_them(interval, phase):
+    scrapes = {phase + interval * n for n in range(600)} if interval else set()
+    assert scheduled(scrapes) <= 3 + (max(0, 60 - 600 / interval) if interval else 60)
+
+
+@pytest.mark.parametrize(("interval", "phases", "lacking"), [(15, (2.5, 12.5), 0), (30, (2.5, 13.5), 20)])
+def test_the_scrapes_of_two_replicas_both_provide_readings(interval, phases, lacking):
+    assert scheduled({phase + interval * n for n in range(60) for phase in phases}) <= 3 + lacking
 
 
 def test_an_absurd_figure_is_capped_and_stops_nothing(tmp_path):

@@ -8,26 +8,31 @@ import shutil
 import subprocess
 import sys
 import zlib
+from functools import reduce
 from pathlib import Path
 
 import msgspec
 import pytest
 
 from allocscope.commands import snapshot as snapshot_command
+from allocscope.findings.verdict import judge
 from allocscope.history import frames
-from allocscope.history.anonymize import KEPT_LABELS
+from allocscope.history.anonymize import KEPT_LABELS, anonymized
 from allocscope.history.archive import Archive
 from allocscope.history.segment import Segment
 from allocscope.history.snapshot import CheckLine
 from allocscope.history.stored_form import VERSION
 from allocscope.model import metrics
-from allocscope.model.sample import parse
+from allocscope.model.sample import labels_of, parse
+from allocscope.model.window import Window
+from tests.casebook import book
 from tests.lab.agent import ALLOCSCOPE
 from tests.lab.recording import MIDNIGHT, Recording
 from tests.lab.synthetic import Host
 
 # Each was written when its format was new. Every later release must open them: never make them anew.
 SAMPLES = Path(__file__).with_name("samples")
+RECORDINGS = book.DIRECTORY / "recordings"
 VERSIONS = range(1, VERSION + 1)
 STORM = MIDNIGHT + 33 * 60
 NAMES = (
@@ -91,6 +96,37 @@ def test_anonymizing_leaves_no_name_and_the_same_findings(command, save):
         old, new = before[0]["culprits"][0][label], after[0]["culprits"][0][label]
         text = re.sub(rf'(?<=[" @/]){old}(?=[" @/])(?!":)', new, text)
     assert json.loads(text) == after
+
+
+@pytest.mark.parametrize("path", sorted(RECORDINGS.glob("*.troubled.*")), ids=lambda path: path.stem)
+def test_anonymizing_a_real_host_leaves_no_name_and_every_finding(path):
+    def judged(readings):
+        first, *later = (each.sample() for each in readings)
+        window = reduce(Window.extend, later, Window(first))
+        verdict = judge(window)
+        found = {
+            kind: (each.severity, each.cause, sorted(round(party.share, 6) for party in each.culprits))
+            for kind, each in verdict.findings.items()
+        }
+        return window, (found, verdict.unknown.keys(), verdict.healthy)
+
+    readings = list(Segment(path.read_bytes(), int(path.suffix[2:])))
+    hidden = list(anonymized(lambda: readings))
+    window, expected = judged(readings)
+    assert judged(hidden)[1] == expected
+    names = {*window.allocations, *(each.nomad_job for each in window.allocations.values())}
+    labels = {text for each in hidden for series in each.sample().series.values() for text in series}
+    # A job may be called like one of allocscope's own words.
+    left = {value for text in labels for name, value in labels_of(text).items() if name not in KEPT_LABELS}
+    assert names and not names & left
+
+
+def test_a_snapshot_that_was_cut_short_says_so_and_gives_what_it_has(command, save):
+    path = save("--since", MIDNIGHT, "--at", MIDNIGHT + 6000)
+    path.write_bytes(path.read_bytes()[:-20_000])
+    status, document = command("diagnose", "--json", "--from", path)
+    assert (status, "cut short" in document["notes"][-1]) == (1, True)
+    assert "cut short" in command("diagnose", "--from", path, "--at", "1m")[1]
 
 
 def test_only_labels_that_exist_are_exempt_from_anonymizing():
@@ -169,6 +205,9 @@ BOMBS = {
     "many frames": lambda v: [holding(v, {0: [bytes(20 << 20)]}) * 50],
     "many segments": lambda v: [holding(v, {0: [bytes(20 << 20)]})] * 200,
     "many that hold nonsense": lambda v: [framed(v, bytes(20 << 20))] * 200,
+    "many that are damaged": lambda v: (
+        [holding(v, {}) + (framed(v, bytes(60_000))[:-4] + b"oops") * 20] * 4096
+    ),
     "many names": lambda v: [holding(v, {}, [], ["ab"] * 400_000) * 100],
     "many series": lambda v: [holding(v, {0: [[], 1, [], [0] * 3_000_000]}, [["m", 1]], ["a"])],
 }
