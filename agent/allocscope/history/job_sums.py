@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import count, filterfalse, repeat
 from typing import NamedTuple
 
 from allocscope.history.reading import Column
@@ -77,17 +78,17 @@ class JobSums:
     def _positions(self, name: str, owners: Sequence[bytes], jobs: Sequence[bytes]) -> list[int]:
         links = self._links.get(name)
         if not links or links.owners is not owners or links.jobs is not jobs:
-            position = {text: number for number, text in enumerate(jobs)}
-            sums, nowhere = self._sums, len(jobs)
-            found = [position.get(sums.get(text) or self._sum_of(text), nowhere) for text in owners]
+            for text in filterfalse(self._sums.__contains__, owners):
+                self._sums[text] = self._sum_of(text)
+            position = dict(zip(jobs, count()))
+            found = list(map(position.get, map(self._sums.__getitem__, owners), repeat(len(jobs))))
             links = self._links[name] = _Links(owners, jobs, found)
         return links.positions
 
     def _sum_of(self, owner_labels: bytes) -> bytes:
         owner = _OWNER.match(owner_labels)
         job = self._job_of.get(owner[2]) if owner else None
-        labels = b"%b,role=%b%b" % (job, owner[1] or _TASK, owner[3]) if owner and job else b"?"
-        return self._sums.setdefault(owner_labels, self._share(labels))
+        return self._share(b"%b,role=%b%b" % (job, owner[1] or _TASK, owner[3]) if owner and job else b"?")
 
     def _share(self, text: bytes) -> bytes:
         return self._shared.setdefault(text, text)

@@ -133,15 +133,18 @@ class SegmentWriter:
 
     def _change(self, name: str, column: Column, numbers: dict[bytes, int]) -> Change | None:
         """The labels that it needs are added to `numbers`."""
-        labels, before, _ = self._stored.get(name, _NONE)
-        if column.labels is labels or tuple(column.labels) == tuple(labels):
-            self._stored[name] = self._kept(name, column)
-            differences = list(map(sub, column.values, before))
-            return Change(*_factored(differences)) if any(differences) else None
 
         def numbered(texts: Iterable[bytes]) -> Raw:
             return _steps([numbers.setdefault(text, len(numbers)) for text in texts])
 
+        labels, before, _ = self._stored.get(name, _NONE)
+        # Mostly the series are the same, or new ones have been appended.
+        if column.labels is labels or tuple(column.labels[: len(labels)]) == tuple(labels):
+            self._stored[name] = self._kept(name, column)
+            differences = list(map(sub, column.values, chain(before, repeat(0))))
+            if appended := column.labels[len(labels) :]:
+                return Change(*_factored(differences), added=numbered(appended))
+            return Change(*_factored(differences)) if any(differences) else None
         by_label, known, before = dict(zip(column.labels, column.values, strict=True)), set(labels), [*before]
         removed = [position for position, text in enumerate(labels) if text not in by_label]
         added = [text for text in column.labels if text not in known]
@@ -175,7 +178,8 @@ def _numbered(labels: Iterator[bytes]) -> dict[bytes, int]:
 
 def _factored(numbers: list[int]) -> tuple[Raw, int]:
     """Memory changes by whole pages."""
-    factor = math.gcd(*filter(None, numbers)) or 1
+    # The first few mostly show that there is no factor.
+    factor = 1 if math.gcd(*numbers[:16]) == 1 else math.gcd(*filter(None, numbers)) or 1
     return _raw(list(map(floordiv, numbers, repeat(factor))) if factor > 1 else numbers), factor
 
 

@@ -1,6 +1,7 @@
 """What is recorded is what was served."""
 
 import stat
+import tracemalloc
 from itertools import pairwise
 
 import pytest
@@ -92,6 +93,21 @@ def test_a_week_of_a_hundred_busy_allocations_fits_the_cap(tmp_path, jobs):
     key = next(tmp_path.iterdir()).stat().st_size - later
     half_an_hour = first + 178 * (later - first) / 10 + 180 / STEPS_BETWEEN_KEYS * key
     assert half_an_hour * 48 * 7 < Settings().history_bytes
+
+
+def test_recording_and_judging_keep_about_a_hundred_bytes_for_each_series(tmp_path):
+    host = WorkingHost(100)
+    host.work()
+    series = host.scrape().count(b"\nallocscope_")
+    with Recording(host, tmp_path, judging=True) as recording:
+        tracemalloc.start()
+        try:
+            recording.run(10, host.work)
+            snapshot = tracemalloc.take_snapshot()
+        finally:
+            tracemalloc.stop()
+    places = [tracemalloc.Filter(True, f"*/allocscope/{each}") for each in ("history/*", "model/sample.py")]
+    assert sum(each.size for each in snapshot.filter_traces(places).traces) < 120 * series
 
 
 def scheduled(scrapes):

@@ -17,7 +17,6 @@ from allocscope.commands.top_columns import COLUMNS
 from allocscope.commands.top_feed import HostView, View
 from allocscope.commands.top_rows import Row
 from allocscope.commands.top_table import Choice
-from allocscope.errors import UserError
 from allocscope.model import metrics
 from allocscope.model.labels import label_text
 from allocscope.model.metrics import PREFIX
@@ -31,7 +30,6 @@ from allocscope.model.window import AllocationNames, Window
 DEFAULT_SECONDS = 120
 _REFRESH_SECONDS = 15
 _STEP_SECONDS = 60
-_DROPPED = "Prometheus lacks some metrics of this node"
 
 
 class _Place(NamedTuple):
@@ -99,19 +97,20 @@ class FleetFeed:
         self._moment = None if end == now else end
         self._places = [_Place(args.node)]
         self._is_json = args.json
+        self._notice = ""
 
     def view(self) -> View:
         place, end, store = self._places[-1], self._moment or time.time(), self._store
-        store.take_warnings()
+        notice, self._notice = self._notice, ""
         nodes = Nodes(store, end - self._seconds, end, place.node)
         if place.node and (window := self._window(nodes, end)):
-            return HostView(window, is_past=True)
+            return HostView(window, is_past=True, notice=notice)
         grouping = self._choice.grouping if self._choice.grouping in place.groupings else place.groupings[0]
         sort = COLUMNS.get(self._choice.sort)
         wants_all = grouping != "job" or place.node or self._is_json
         left_out = () if wants_all else DEAR_FIGURES - {sort.figure if sort else ""}
         loads = Loads(store, nodes, grouping, place.job, end, self._seconds, left_out)
-        return FleetView(place, grouping, nodes, loads, end, self._seconds, store.take_warnings())
+        return FleetView(place, grouping, nodes, loads, end, self._seconds, store.take_warnings(), notice)
 
     def seconds_to_refresh(self) -> float | None:
         return None if self._moment else _REFRESH_SECONDS
@@ -122,7 +121,7 @@ class FleetFeed:
         self._moment = moment if moment < time.time() else None
 
     def seek_finding(self, direction: int) -> None:
-        raise UserError("for the fleet's findings, run 'allocscope diagnose --prometheus URL --since TIME'")
+        self._notice = "For the fleet's warnings, run diagnose with --prometheus and --since."
 
     def return_to_present(self) -> None:
         self._moment = None
@@ -158,7 +157,9 @@ def _with_the_lacking(scrape: Mapping[str, dict[str, float]]) -> dict[str, dict[
     """What Prometheus drops is unknown, like what the node does not measure."""
     name = PREFIX + metrics.UNMEASURED_INFO.name
     lacking = {
-        label_text(metrics.UNMEASURED_INFO.labels, (metric.name, _DROPPED)).decode(): 1.0
+        label_text(
+            metrics.UNMEASURED_INFO.labels, (metric.name, f"Prometheus lacks {metric.name}")
+        ).decode(): 1.0
         for metric in metrics.DECLARED_IF_EMPTY
         if metric.owner_labels
         and any(presence.is_lacking(scrape, metric, level) for level in ("node", "alloc"))
