@@ -52,6 +52,7 @@ SHOWN_METRICS = (
     *OWN_MEMORY,
     *LEVELS.values(),
     *SPARSE_LEVELS.values(),
+    metrics.CPU_RESERVED,
 )
 
 

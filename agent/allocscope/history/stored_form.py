@@ -18,7 +18,7 @@ CLOCK_STEP_SECONDS = 2
 EMPTY = Raw(b"\x90")
 _NAME = re.compile(r"([0-9]{10})-([0-9]{1,11})\.v([0-9]{1,4})")
 _Milliseconds = Annotated[int, Meta(ge=0, le=10**14)]
-_Elapsed = Annotated[int, Meta(ge=-(10**9), le=10**9)]
+_Elapsed = Annotated[int, Meta(ge=-(10**14), le=10**14)]
 _Scale = Annotated[int, Meta(ge=1)]
 _MOST_METRICS, _MOST_LABELS, _LONGEST_LABEL = (Meta(max_length=n) for n in (MAX_METRICS, 400_000, 2**16))
 

@@ -13,6 +13,7 @@ import pytest
 from allocscope.history import scribe, store
 from allocscope.history.archive import Archive, NotRecorded, gap_between, segments_in
 from allocscope.history.segment import Segment
+from allocscope.history.writer import as_segment
 from allocscope.model import metrics
 from allocscope.model.sample import parse
 from tests.lab.recording import MIDNIGHT, Recording
@@ -208,6 +209,12 @@ def test_a_stepped_clock_loses_nothing_and_leaves_rates_right(tmp_path, step):
         assert cores(tmp_path, start, start + 60) == 0.1
     if abs(step) < 60:
         assert Archive.in_directory(tmp_path).window(MIDNIGHT, recording.now).seconds == 390
+
+
+def test_the_last_minute_is_served_whole_although_the_clock_has_jumped_by_years():
+    with Recording(Host(), None) as recording:
+        recording.run(3).wall_offset += 10**9
+        assert len(contents(as_segment(recording.run(3).recorder.recent(60)))) == 6
 
 
 def test_of_a_time_that_passed_twice_the_later_is_shown(tmp_path):
