@@ -42,7 +42,7 @@ class Site:
         self.healthy = True
         self.gate = threading.Event()
         self.gate.set()
-        self.server = Server(address, config, self.render, lambda: self.healthy, lambda: ["<b>job"])
+        self.server = Server(address, config, self.render, lambda: self.healthy)
         self.server.start()
         url = urlsplit(self.server.url)
         self.address = (url.hostname, url.port)
@@ -150,7 +150,7 @@ def test_each_scrape_on_a_kept_connection_gets_a_fresh_reading_at_its_level(serv
         assert ask(client, "/metrics?level=task").status == 400
         assert ask(client, "/nothing").status == 404
         assert b'href="metrics"' in ask(client, "/").body
-        assert b"<p>&lt;b&gt;job</p>" in ask(client, "/").body
+        assert b"no verdict yet" in ask(client, "/").body
         assert client.sock is first_socket
 
 
