@@ -4,6 +4,10 @@ Nomad 1.3.14 runs the allocations, ten to a job, because its helpers are small e
 tasks, so that each has cgroups of its own. Scrapes come every 15 s and ask for gzip, as Prometheus does. CPU
 is the whole process's, user and kernel, with the readings for its history. The probes' time is the kernel's
 own statistic, which includes the time to take it.
+
+Single scrapes and memory are measured after the totals, a second apart and in turns with process-exporter. By
+then the agent has made verdicts, and its recent readings fill up. Most of these scrapes are not history's
+reading for their 10 s, so history counts in the totals and hardly in a scrape's median.
 """
 
 import argparse
@@ -23,6 +27,7 @@ from tests.lab.nomad import Cluster
 from tests.lab.sandbox import CHECKOUT, Lab
 
 SCRAPE_SECONDS = 15
+SINGLE_SCRAPES = 15
 HEADING = ("Measure", "allocscope", "Peer", "Its figure", "Ratio")
 PUBLISH = "telemetry { prometheus_metrics = true  publish_allocation_metrics = true }"
 
@@ -99,22 +104,22 @@ def compare(lab, agent, allocations, periods):
     with ProcessExporter(lab) as exporter, Cadvisor(lab, SCRAPE_SECONDS) as cadvisor:
         services = agent, exporter, cadvisor
         urls = [f"{service.url}/metrics" for service in services]
-        ours, theirs = [], []
-        for _ in range(5):
-            time.sleep(1)
-            ours.append(scrape_milliseconds(lab, agent))
-            theirs.append(scrape_milliseconds(lab, exporter))
         costs = [
             *(partial(cpu_seconds, each.pid) for each in services),
             partial(measure.bpf_seconds, agent.pid),
         ]
         with measure.bpf_statistics():
             in_process, exporter_total, cadvisor_total, in_probes = core_percent(lab, urls, costs, periods)
+        ours, theirs, rss = [], [], []
+        for _ in range(SINGLE_SCRAPES):
+            time.sleep(1)
+            ours.append(scrape_milliseconds(lab, agent))
+            theirs.append(scrape_milliseconds(lab, exporter))
+            rss.append(rss_megabytes(agent.pid))
         with Bpftrace(lab) as bpftrace:
             memory, traced, exported, advised = (
                 [megabytes(each)] for each in (agent, bpftrace, *services[1:])
             )
-        rss = [rss_megabytes(agent.pid)]
         scrape, _, cadvisors = (Scrape(gzip.decompress(fetch(lab, url)).decode()) for url in urls)
     assert len(scrape.select("task_memory_working_set_bytes")) == allocations
     assert len(cadvisors.select("container_memory_working_set_bytes")) > allocations

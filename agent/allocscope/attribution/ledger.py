@@ -4,6 +4,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping
+from itertools import repeat
 from typing import Any
 
 from allocscope.model.labels import label_text
@@ -148,6 +149,8 @@ class Ledger:
         self._job_of: dict[str, JobAccount] = {}
         self._placed: Mapping[str, Job] = {}
         self._gauges: dict[Metric, Mapping[Owner, int]] = {}
+        # The plain metrics whose series change in place.
+        self._counted: set[Metric] = set()
         self._job_counters: dict[tuple[Metric, bytes], float] = {}
         self._keys: dict[bytes, bytes] = {}
         self._tables: list[dict[Any, Any]] = []
@@ -177,7 +180,7 @@ class Ledger:
 
     def count(self, metric: Metric, amount: int, *labels: str) -> None:
         """Add to a plain counter; zero makes the series appear. One about a job expires like a job's sums."""
-        series = self.plain.setdefault(metric, {})
+        series = self._counts(metric)
         key = _plain_key(metric.labels, labels)
         if key not in series and len(series) >= MAX_PLAIN_SERIES:
             self.drop("series")
@@ -188,7 +191,7 @@ class Ledger:
 
     def counter(self, metric: Metric, *labels: str) -> PlainCounter:
         """A plain series that stays for good; for labels from a closed set."""
-        return PlainCounter(self.plain.setdefault(metric, {}), label_text(metric.labels, labels))
+        return PlainCounter(self._counts(metric), label_text(metric.labels, labels))
 
     def histogram(self, metric: Metric, *labels: str) -> Histogram:
         """It stays for good; for labels from a closed set."""
@@ -202,10 +205,8 @@ class Ledger:
         if len(rows) > MAX_PLAIN_SERIES:
             self.drop("series", len(rows) - MAX_PLAIN_SERIES)
         names = metric.labels + extra_labels
-        self.plain[metric] = {
-            _plain_key(names, labels): value
-            for (labels, value), _ in zip(rows.items(), range(MAX_PLAIN_SERIES), strict=False)
-        }
+        keys = map(_plain_key, repeat(names, MAX_PLAIN_SERIES), rows)
+        self.plain[metric] = dict(zip(keys, rows.values(), strict=False))
 
     def drop(self, table: str, amount: int = 1) -> None:
         self.count(DROPPED, amount, table)
@@ -295,9 +296,8 @@ class Ledger:
             return sums.edition
         if histograms := self.histograms.get(metric):
             return {key: each.totals() for key, each in histograms.items()}
-        if not (series := self.plain.get(metric)):
-            return None
-        return list(series), list(series.values())
+        # A table that is only ever replaced stands for itself, and in a tuple it first compares by identity.
+        return (self.plain[metric].copy() if metric in self._counted else self.plain.get(metric),)
 
     def expire(self) -> None:
         now = self.clock()
@@ -330,6 +330,12 @@ class Ledger:
         _shrink(self._accounts, self._accounts_of, self._jobs, self._job_of, *self._tables)
         for sums in self.owned.values():
             _shrink(sums.cells, sums.owner, sums.job, sums.job_cells)
+
+    def _counts(self, metric: Metric) -> Series:
+        if metric not in self._counted:
+            self._counted.add(metric)
+            self.plain[metric] = dict(self.plain.get(metric, {}))
+        return self.plain[metric]
 
     def _expire_job_counters(self, now: float) -> None:
         if not self._job_counters:

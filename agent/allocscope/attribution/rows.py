@@ -1,6 +1,7 @@
 """Turns the running totals of a kernel table into ledger entries, spending time only on rows that changed."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import sub
 from typing import Protocol
 
 from allocscope.attribution.ledger import Account
@@ -65,12 +66,12 @@ class Rows:
                 if account is None:
                     continue
             seen, sinks = row.seen, row.sinks
-            for column, value in enumerate(values):
-                if value != seen[column]:
+            for column, rise in enumerate(map(sub, values, seen)):
+                if rise:
                     sink = sinks[column]
                     if sink is None:
                         sink = sinks[column] = self._route(account, key >> DETAIL_SHIFT, column)
-                    sink.add(value - seen[column])
+                    sink.add(rise)
             row.seen = values
 
     def forget(self, owner_ids: Collection[int]) -> list[int]:

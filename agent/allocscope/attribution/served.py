@@ -10,7 +10,6 @@ from allocscope.model.metrics import (
     EMPTY_INFO,
     LEVELS,
     PREFIX,
-    TABLE,
     Level,
     Metric,
 )
@@ -23,14 +22,8 @@ def name_at(metric: Metric, level: Level) -> str:
     return PREFIX + metric.name_at(level)
 
 
-def families(ledger: Ledger, finest: Level = "alloc") -> Iterator[tuple[Metric, Level, Series]]:
-    """A histogram comes without series; they are in `ledger.histograms`."""
-    for metric in TABLE:
-        for level, series in families_of(ledger, metric, finest):
-            yield metric, level, series
-
-
 def families_of(ledger: Ledger, metric: Metric, finest: Level) -> list[tuple[Level, Series]]:
+    """A histogram comes without series; they are in `ledger.histograms`."""
     if metric in ledger.withheld:
         return []
     levels = _LEVELS_UP_TO[finest]

@@ -4,7 +4,7 @@ import functools
 import os
 import resource
 from collections.abc import Iterator
-from itertools import chain, repeat
+from itertools import repeat
 from operator import truediv
 
 from allocscope.attribution import served
@@ -23,22 +23,25 @@ _PROCESS_HELP = {
 }
 
 
-@functools.cache
 def _header(name: str, kind: str, text: str) -> bytes:
     return f"# HELP {name} {text}\n# TYPE {name} {kind}\n".encode()
 
 
-def _family(metric: Metric, series: Series, level: Level) -> Iterator[bytes]:
+@functools.cache
+def _forms(metric: Metric, level: Level, has_labels: bool) -> tuple[bytes, bytes]:
+    """A family's header, and the format of one of its lines."""
     name = served.name_at(metric, level)
-    yield _header(name, metric.kind, metric.help + _SUMMED[level])
-    line = name.encode() + (b"%b" if b"" in series else b"{%b}")
+    line = name + ("{%b}" if has_labels else "%b") + (" %.9f\n" if metric.unit == "seconds" else " %d\n")
+    return _header(name, metric.kind, metric.help + _SUMMED[level]), line.encode()
+
+
+def _family(metric: Metric, series: Series, level: Level) -> tuple[bytes, bytes]:
+    header, line = _forms(metric, level, b"" not in series)
+    values = map(truediv, series.values(), repeat(1e9)) if metric.unit == "seconds" else series.values()
     # One format operation for the whole family keeps the loop over its series in C.
-    if metric.unit == "seconds":
-        line += b" %.9f\n"
-        pairs = zip(series, map(truediv, series.values(), repeat(1e9)), strict=True)
-        yield line * len(series) % tuple(chain.from_iterable(pairs))
-    else:
-        yield (line + b" %d\n") * len(series) % tuple(chain.from_iterable(series.items()))
+    fields: list[object] = [None] * (2 * len(series))
+    fields[::2], fields[1::2] = series, values
+    return header, line * len(series) % tuple(fields)
 
 
 def _histograms(metric: Metric, histograms: dict[bytes, Histogram]) -> Iterator[bytes]:
