@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from itertools import repeat
 from typing import Any
 
+from msgspec import Struct
+
 from allocscope.model.labels import label_text
 from allocscope.model.metrics import DROPPED, DURATION_BOUNDS, OWNER_LABELS, Metric
 from allocscope.model.owner import Job, Owner, Role
@@ -37,11 +39,10 @@ def _shrink(*tables: dict[Any, Any]) -> None:
 class Sums:
     """One owned metric at its three levels."""
 
-    __slots__ = ("cells", "edition", "job", "job_cells", "metric", "node", "owner")
+    __slots__ = ("edition", "job", "job_cells", "metric", "node", "owner")
 
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
-        self.cells: dict[bytes, Cell] = {}
         self.owner: Series = {}
         self.job: Series = {}
         self.node: Series = {}
@@ -93,18 +94,15 @@ class JobAccount:
         self.last_active = now
 
 
-class Cell:
+class Cell(Struct, eq=False, gc=False):
     """One owner's series of one metric, with the keys of the job and node series that it adds to."""
 
-    __slots__ = ("holders", "job_key", "key", "node_key", "owner_key", "sums", "unplaced")
-
-    def __init__(self, sums: Sums, key: bytes, node_key: bytes) -> None:
-        self.sums = sums
-        self.key = key
-        self.node_key = node_key
-        self.owner_key: bytes | None = None
-        self.job_key: bytes | None = None
-        self.unplaced = self.holders = 0
+    sums: Sums
+    node_key: bytes
+    owner_key: bytes | None = None
+    job_key: bytes | None = None
+    unplaced: int = 0
+    holders: int = 0
 
     def add(self, amount: int) -> None:
         sums = self.sums
@@ -176,7 +174,7 @@ class Ledger:
             cell = self.cell(account, metric)
             cell.add(-before[owner])
             self.release(account, cell)
-        self._gauges[metric] = dict(values)
+        self._gauges[metric] = {self._accounts[owner].owner: value for owner, value in values.items()}
 
     def count(self, metric: Metric, amount: int, *labels: str) -> None:
         """Add to a plain counter; zero makes the series appear. One about a job expires like a job's sums."""
@@ -228,6 +226,8 @@ class Ledger:
     def account(self, owner: Owner) -> Account:
         account = self._accounts.get(owner)
         if account is None:
+            # Each of a task's owners comes with its own copy of the same names.
+            owner = owner._replace(alloc_id=sys.intern(owner.alloc_id), task=sys.intern(owner.task))
             account = self._accounts[owner] = Account(owner, listed=True)
             if owner.alloc_id:
                 account.job = self._job_of.get(owner.alloc_id)
@@ -249,15 +249,17 @@ class Ledger:
         if role + detail not in sums.node and len(sums.node) >= MAX_NODE_SERIES_OF_A_METRIC:
             self.drop("series")
             detail = b"," + label_text(metric.labels, ["other"] * len(labels))
-        key = (account.labels or role) + detail
-        if key in sums.cells:
-            return sums.cells[key]
-        cell = sums.cells[key] = Cell(sums, key, self._shared(role + detail))
+        node_key = role + detail
+        # An account has few cells, and each user keeps the one that it gets. An index would only take room.
+        for cell in account.cells:
+            if cell.sums is sums and cell.node_key == node_key:
+                return cell
+        cell = Cell(sums, self._shared(node_key))
         account.cells.append(cell)
         sums.edition = None
         sums.node.setdefault(cell.node_key, 0)
         if account.labels:
-            self._link_owner(cell, account.owner)
+            self._link_owner(cell, account.owner, account.labels, detail)
         if account.job:
             self._link_job(cell, account.job)
         return cell
@@ -274,7 +276,6 @@ class Ledger:
         if cell.holders:
             return
         sums = cell.sums
-        del sums.cells[cell.key]
         account.cells.remove(cell)
         self._unlink_owner(cell)
         if cell.job_key and account.job:
@@ -319,7 +320,6 @@ class Ledger:
                 for sums, key in job_account.cells:
                     self._unlink_job(sums, key)
         self._expire_job_counters(now)
-        self._keys.clear()
 
     def new_table(self) -> dict[Any, Any]:
         """For a caller's lasting table of owners, which `compact` then shrinks with the ledger's own."""
@@ -327,9 +327,10 @@ class Ledger:
         return self._tables[-1]
 
     def compact(self) -> None:
+        self._keys.clear()
         _shrink(self._accounts, self._accounts_of, self._jobs, self._job_of, *self._tables)
         for sums in self.owned.values():
-            _shrink(sums.cells, sums.owner, sums.job, sums.job_cells)
+            _shrink(sums.owner, sums.job, sums.job_cells)
 
     def _counts(self, metric: Metric) -> Series:
         if metric not in self._counted:
@@ -351,17 +352,14 @@ class Ledger:
         """One object for equal keys, of which thousands of cells would each hold a copy."""
         return self._keys.setdefault(key, key)
 
-    def _link_owner(self, cell: Cell, owner: Owner) -> None:
+    def _link_owner(self, cell: Cell, owner: Owner, labels: bytes, detail: bytes) -> None:
         if self._owner_series >= MAX_OWNER_SERIES:
             self.drop("series")
             return
         names = cell.sums.metric.owner_labels
-        cell.owner_key = cell.key
         if names != OWNER_LABELS:
-            detail = b"".join(cell.node_key.partition(b",")[1:])
-            cell.owner_key = self._shared(
-                label_text(names, [getattr(owner, name) for name in names]) + detail
-            )
+            labels = self._shared(label_text(names, [getattr(owner, name) for name in names]))
+        cell.owner_key = labels + detail
         cell.sums.owner[cell.owner_key] = 0
         self._owner_series += 1
 
@@ -394,7 +392,6 @@ class Ledger:
         owner = account.owner
         del self._accounts[owner]
         for cell in account.cells:
-            del cell.sums.cells[cell.key]
             self._unlink_owner(cell)
         if owner.alloc_id:
             # With no job known at all, names are switched off or probe_up tells of their loss.

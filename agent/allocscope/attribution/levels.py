@@ -4,6 +4,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress
 from operator import ne
 
+from msgspec import Struct
+
 from allocscope.attribution.ledger import Account, Cell, Ledger
 from allocscope.model.metrics import Metric
 
@@ -11,13 +13,10 @@ from allocscope.model.metrics import Metric
 Values = tuple[int | None, ...]
 
 
-class _Row:
-    __slots__ = ("account", "cells", "values")
-
-    def __init__(self, account: Account, columns: int) -> None:
-        self.account = account
-        self.values: Values = (None,) * columns
-        self.cells: list[Cell | None] = [None] * columns
+class _Row(Struct, gc=False):
+    account: Account
+    values: Values
+    cells: list[Cell | None]
 
 
 class Levels:
@@ -45,7 +44,7 @@ class Levels:
         row = self._rows.get(key)
         if row is None or row.account is not account:
             self.remove(key)
-            row = self._rows[key] = _Row(account, len(values))
+            row = self._rows[key] = _Row(account, (None,) * len(values), [None] * len(values))
             account.holders += 1
         self._move(row, values)
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import sub
 from typing import Protocol
 
+from msgspec import Struct
+
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.registry import Identity, Registry
 
@@ -32,14 +34,11 @@ class Fanout:
 Router = Callable[[Account, int, int], Sink]
 
 
-class _Row:
-    __slots__ = ("account", "identity", "seen", "sinks")
-
-    def __init__(self, identity: Identity, columns: int) -> None:
-        self.identity = identity
-        self.account: Account | None = None
-        self.seen: Sequence[int] = (0,) * columns
-        self.sinks: list[Sink | None] = []
+class _Row(Struct, gc=False):
+    identity: Identity
+    seen: Sequence[int]
+    account: Account | None = None
+    sinks: list[Sink | None] = []
 
 
 class Rows:
@@ -55,7 +54,7 @@ class Rows:
         for key, values in readings:
             row = rows.get(key)
             if row is None:
-                row = rows[key] = _Row(self._registry.resolve(key & OWNER_MASK), len(values))
+                row = rows[key] = _Row(self._registry.resolve(key & OWNER_MASK), (0,) * len(values))
             elif row.seen == values and row.account is row.identity.account:
                 continue
             identity = row.identity

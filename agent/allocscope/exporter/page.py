@@ -1,5 +1,7 @@
 """The ledger's page, in which only the metrics that have changed since the last scrape are written anew."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from allocscope.attribution.ledger import Ledger
@@ -16,6 +18,15 @@ class _Written(NamedTuple):
     part: Part
 
 
+def _part(texts: Iterator[bytes]) -> Part:
+    beginning = b""
+    for text in texts:
+        beginning += text
+        if len(beginning) >= _WORTH_DEFLATING_BYTES:
+            return deflate(chain([beginning], texts))
+    return beginning
+
+
 class Page:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -26,9 +37,7 @@ class Page:
         for metric in TABLE:
             edition, last = ledger.edition(metric), written.get(metric)
             if not last or last.edition != edition:
-                texts = list(render_metric(ledger, metric, finest))
-                is_long = sum(map(len, texts)) >= _WORTH_DEFLATING_BYTES
-                last = written[metric] = _Written(edition, deflate(texts) if is_long else b"".join(texts))
+                last = written[metric] = _Written(edition, _part(render_metric(ledger, metric, finest)))
             if last.part:
                 parts.append(last.part)
         return parts

@@ -4,7 +4,7 @@ import functools
 import os
 import resource
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import chain, islice, repeat
 from operator import truediv
 
 from allocscope.attribution import served
@@ -12,6 +12,8 @@ from allocscope.attribution.ledger import Histogram, Ledger, Series
 from allocscope.kernel.small_files import read_small_file
 from allocscope.model.metrics import PREFIX, TABLE, Level, Metric
 
+# Their text is compressed while it is in the processor's cache, and its room is used again.
+_LINES_AT_ONCE = 128
 _SUMMED = {"node": " Summed by role.", "job": " Summed by job and role.", "alloc": ""}
 _PROCESS_HELP = {
     "process_cpu_seconds_total": "User and system CPU time of allocscope.",
@@ -35,13 +37,14 @@ def _forms(metric: Metric, level: Level, has_labels: bool) -> tuple[bytes, bytes
     return _header(name, metric.kind, metric.help + _SUMMED[level]), line.encode()
 
 
-def _family(metric: Metric, series: Series, level: Level) -> tuple[bytes, bytes]:
+def _family(metric: Metric, series: Series, level: Level) -> Iterator[bytes]:
     header, line = _forms(metric, level, b"" not in series)
+    yield header
     values = map(truediv, series.values(), repeat(1e9)) if metric.unit == "seconds" else series.values()
-    # One format operation for the whole family keeps the loop over its series in C.
-    fields: list[object] = [None] * (2 * len(series))
-    fields[::2], fields[1::2] = series, values
-    return header, line * len(series) % tuple(fields)
+    fields = chain.from_iterable(zip(series, values, strict=True))
+    # One format operation for many lines keeps the loop over them in C.
+    while some := tuple(islice(fields, 2 * _LINES_AT_ONCE)):
+        yield line * (len(some) // 2) % some
 
 
 def _histograms(metric: Metric, histograms: dict[bytes, Histogram]) -> Iterator[bytes]:

@@ -13,7 +13,6 @@ from allocscope.exporter.connections import Connection, Connections
 from allocscope.exporter.deflated import Part, gzip_file, text_of
 from allocscope.exporter.history_pages import HistoryPages
 from allocscope.exporter.http import Refusal, Request, Response, text_response
-from allocscope.exporter.landing import landing_page
 from allocscope.exporter.listener import listen, url_of
 from allocscope.exporter.worker import Worker
 from allocscope.findings.verdict import Verdict
@@ -140,6 +139,9 @@ class Server:
             case "/-/healthy":
                 return text_response(HTTPStatus.SERVICE_UNAVAILABLE, "Not healthy; see the agent's log.")
             case "/":
+                # The html module takes 400 kB, and most agents are never asked for this page.
+                from allocscope.exporter.landing import landing_page
+
                 page = landing_page(self._verdict())
                 return Response(HTTPStatus.OK, {"Content-Type": "text/html; charset=utf-8"}, page)
         return text_response(HTTPStatus.NOT_FOUND, "Not found; the metrics are at /metrics.")
