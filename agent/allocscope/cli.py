@@ -5,6 +5,7 @@ import errno
 import importlib
 import os
 import sys
+from functools import partial
 from typing import NoReturn
 
 from allocscope import __version__
@@ -28,14 +29,19 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
+    # To learn the terminal's width argparse imports shutil, which would cost the agent half a megabyte.
+    layout = partial(argparse.HelpFormatter, width=78 if argv[:1] == ["run"] else None)
     parser = Parser(
+        formatter_class=layout,
         prog="allocscope",
         description="Names the executor, allocation and job behind the load on a Nomad client host.",
     )
     parser.add_argument("--version", action="version", version=f"allocscope {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, (module_name, summary) in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", formatter_class=layout
+        )
         # Importing only the chosen command keeps the others' libraries out of the agent's memory.
         if argv[:1] == [name]:
             module = importlib.import_module(module_name)

@@ -20,6 +20,7 @@ from allocscope.attribution.ledger import Ledger
 from allocscope.attribution.registry import Registry
 from allocscope.errors import UserError
 from allocscope.exporter.deflated import Part, text_of
+from allocscope.exporter.landing import landing_page
 from allocscope.exporter.page import Page
 from allocscope.exporter.render import process_figures, render_process
 from allocscope.findings.tuning import Tuning
@@ -66,6 +67,7 @@ class Collector:
         tuning = Tuning.from_flags(settings.finding_limits, settings.finding_silences)
         host.require_all()
         self.watch = Watch(tuning, os.uname().release, time.monotonic())
+        self.landing = landing_page(None)
         self._start_time = time.time()
         self._lock = threading.Lock()
         self.ledger = Ledger()
@@ -175,7 +177,12 @@ class Collector:
 
     def _judge(self, now: float) -> None:
         """The rules read only what was recorded, so no scrape waits for them."""
-        self._rules.run("findings", "judge", partial(self.watch.judge, self.history.window, now))
+
+        def judge() -> None:
+            self.landing = landing_page(self.watch.judge(self.history.window, now))
+
+        if not self._rules.run("findings", "judge", judge):
+            self.landing = landing_page(None)
         with self._lock:
             self._publish_findings()
 

@@ -52,6 +52,7 @@ def measure(name, host):
         judging = median_seconds(
             time.process_time, lambda: watch.judge(recording.recorder.window, host.clock)
         )
+        verdict = watch.judge(recording.recorder.window, host.clock)
         # A made-up host is slow to render, which a real agent does not do for this.
         host.scrape = lambda: b""
         with recording.serving() as url:
@@ -62,7 +63,7 @@ def measure(name, host):
 
             answering = median_seconds(time.perf_counter, diagnose)
     print(
-        f"| {name} | {len(watch.verdict.findings)} | {1000 * judging:.1f} ms |"
+        f"| {name} | {len(verdict.findings)} | {1000 * judging:.1f} ms |"
         f" {judging / INTERVAL_SECONDS:.3%} | {answering:.2f} s |"
     )
 

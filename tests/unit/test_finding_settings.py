@@ -32,7 +32,7 @@ class Agent:
             self.host.scrape()
             self.history.note(dict)
             if self.host.clock >= self.watch.due:
-                self.watch.judge(self.history.window, self.host.clock)
+                self.verdict = self.watch.judge(self.history.window, self.host.clock)
                 self.publish()
             load()
             self.host.clock += 10
@@ -49,7 +49,7 @@ def test_every_kind_is_unknown_until_the_first_verdict():
     assert agent.served(metrics.FINDING_UNKNOWN) == {(name,) for name in KINDS}
     agent.run(20)
     assert not agent.served(metrics.FINDING_UNKNOWN) and not agent.served()
-    assert agent.watch.verdict.headline == "No harm was found."
+    assert agent.verdict.headline == "No harm was found."
 
 
 def test_a_failure_to_judge_leaves_every_kind_unknown():

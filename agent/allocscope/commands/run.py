@@ -46,7 +46,7 @@ def main(args: argparse.Namespace) -> int:
             settings.web_config,
             lambda level: collector.page(level),
             lambda: time.monotonic() - collector.last_tick < STALLED_SECONDS,
-            verdict=lambda: collector.watch.verdict,
+            lambda: collector.landing,
         )
         try:
             collector = cleanup.enter_context(contextlib.closing(Collector(settings, keeps_history=True)))

@@ -13,9 +13,9 @@ from allocscope.exporter.connections import Connection, Connections
 from allocscope.exporter.deflated import Part, gzip_file, text_of
 from allocscope.exporter.history_pages import HistoryPages
 from allocscope.exporter.http import Refusal, Request, Response, text_response
+from allocscope.exporter.landing import landing_page
 from allocscope.exporter.listener import listen, url_of
 from allocscope.exporter.worker import Worker
-from allocscope.findings.verdict import Verdict
 from allocscope.history.archive import RECENT_PATH
 from allocscope.model.metrics import LEVELS, Level
 
@@ -37,10 +37,10 @@ class Server:
         web_config: Path | None,
         render: Callable[[Level], Iterable[Part]],
         healthy: Callable[[], bool],
-        verdict: Callable[[], Verdict | None] = lambda: None,
+        landing: Callable[[], bytes] = lambda: landing_page(None),
     ) -> None:
-        """Bind the address. `healthy` and `verdict` are called on the serving thread, and must not wait."""
-        self._verdict = verdict
+        """Bind the address. `healthy` and `landing` are called on the serving thread, and must not wait."""
+        self._landing = landing
         self._render = render
         self._healthy = healthy
         self._config_file: WebConfigFile | None = None
@@ -139,10 +139,7 @@ class Server:
             case "/-/healthy":
                 return text_response(HTTPStatus.SERVICE_UNAVAILABLE, "Not healthy; see the agent's log.")
             case "/":
-                # The html module takes 400 kB, and most agents are never asked for this page.
-                from allocscope.exporter.landing import landing_page
-
-                page = landing_page(self._verdict())
+                page = self._landing()
                 return Response(HTTPStatus.OK, {"Content-Type": "text/html; charset=utf-8"}, page)
         return text_response(HTTPStatus.NOT_FOUND, "Not found; the metrics are at /metrics.")
 

@@ -39,13 +39,16 @@ class Watch:
         self._tuning, self._kernel, self._started = tuning, kernel, now
         self._judged_until = now
         self.due = now + FIRST_INTERVAL_SECONDS
-        self.verdict: Verdict | None = None
+        self._unknown = list(KINDS)
         self._lasting: list[tuple[str, ...]] = []
         self._events: dict[tuple[str, ...], float] = {}
         self._memory = _MemoryFloors()
 
-    def judge(self, recent: Callable[[float], Window | None], now: float) -> None:
-        """`recent` gives the last so many seconds. If judging raises, every kind is unknown."""
+    def judge(self, recent: Callable[[float], Window | None], now: float) -> Verdict | None:
+        """`recent` gives the last so many seconds. If judging raises, every kind is unknown.
+
+        The verdict is not kept: its parts lie all over the memory that judging took, and would pin megabytes.
+        """
         self.due = now + max(FIRST_INTERVAL_SECONDS, min(now - self._started, INTERVAL_SECONDS))
         self._lasting = []
         self._events = {labels: until for labels, until in self._events.items() if until > now}
@@ -57,7 +60,7 @@ class Watch:
                 self._memory.note(window, now)
                 verdict = judge(window)
         finally:
-            self.verdict = verdict
+            self._unknown = list(verdict.unknown if verdict else KINDS)
             forget_labels()
         for name, finding in verdict.findings.items() if verdict else ():
             for labels in _series(KINDS[name], finding):
@@ -65,9 +68,10 @@ class Watch:
                     self._events[labels] = now + EVENT_SECONDS
                 else:
                     self._lasting.append(labels)
+        return verdict
 
     def rows(self) -> Mapping[Metric, Rows]:
-        unknown = self.verdict.unknown if self.verdict else KINDS
+        unknown = self._unknown
         floors, age = self._memory.compared()
         limits = self._tuning.limits
         return {
