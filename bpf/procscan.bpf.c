@@ -5,6 +5,7 @@ enum { SCANS, NAMESPACE_SCANS, OPENS };
 #include "counts.h"
 #include "file_locks.h"
 #include "proc_opens.h"
+#include "procfs_keepers.h"
 #include "procfs_mounts.h"
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
@@ -13,9 +14,6 @@ struct proc_fs_info {
 };
 struct super_block___procfs {
 	struct proc_fs_info *s_fs_info;
-};
-struct file_lock_context {
-	struct list_head flc_posix;
 };
 #pragma clang attribute pop
 
@@ -68,12 +66,10 @@ INLINE void count_traced_scan(struct file *file)
 {
 	if (!file)
 		return;
-	struct file_lock_context *locks = LOAD(LOAD(file->f_inode)->i_flctx);
-	void *first = READ(locks->flc_posix.next);
-	u32 is_locked = first && first != (void *)locks + FIELD_OFFSET(struct file_lock_context, flc_posix);
+	u32 close_is_seen = is_locked(LOAD(file->f_inode));
 	u64 key = (u64)file;
 
-	bpf_map_update_elem(&counted, &key, &is_locked, UPDATE_ANY);
+	bpf_map_update_elem(&counted, &key, &close_is_seen, UPDATE_ANY);
 	count_scan(file);
 }
 

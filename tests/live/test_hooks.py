@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,20 @@ from tests.lab.agent import ALLOCSCOPE, Allocscope
 from tests.lab.nomad import Cluster
 from tests.lab.puppet import run_puppet, spawn_puppet
 from tests.lab.support import SLOWDOWN, wait_for
+
+OWN_PROCFS = ["unshare", "--mount-proc"]
+UNABLE_TO_UNMOUNT = ["setpriv", "--bounding-set=-sys_admin", "--inh-caps=-sys_admin"]
+# As systemd's SystemCallFilter has it: load the call's number, answer umount2 with EPERM, allow all others.
+FORBID_UNMOUNTING = """
+import ctypes, os, struct
+number = {"x86_64": 166, "aarch64": 39}[os.uname().machine]
+code = ctypes.create_string_buffer(
+    struct.pack("HBBI" * 4, 32, 0, 0, 0, 21, 0, 1, number, 6, 0, 0, 0x50001, 6, 0, 0, 0x7FFF0000)
+)
+assert not ctypes.CDLL(None).prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(code)))
+"""
+LIST_ON_REQUEST = "import os, sys\nfor _ in sys.stdin: print(len(os.listdir('/proc')), flush=True)"
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
 
 
 @pytest.fixture(scope="module")
@@ -56,22 +71,85 @@ def test_other_ways_to_sync_count_as_little_as_with_other_hooks(module_lab, agen
     agent.expect(1, "fsyncs_total", process="dd")
 
 
-def test_private_procfs_counts_and_is_let_go(module_lab, agent):
-    """As a service has it whose unit sets ProtectProc."""
-    program = module_lab.directory / "private"
+def start_service(lab, name, script, launcher=()):
+    """With a procfs of its own, as when a unit sets ProtectProc. Returns that procfs's device too."""
+    program = lab.directory / name
     program.symlink_to(sys.executable)
-    script = "import os, sys\nfor _ in sys.stdin: print(len(os.listdir('/proc')), flush=True)"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    service = module_lab.spawn(["unshare", "--mount-proc", program, "-IS", "-c", script], **pipes)
-    wait_for(lambda: truth.status(service.pid)["Name"] == "private", "the service")
+    service = lab.spawn([*OWN_PROCFS, *launcher, program, "-IS", "-c", script], **PIPES)
+    wait_for(lambda: truth.status(service.pid)["Name"] == name, "the service")
     device = os.stat(f"/proc/{service.pid}/root/proc").st_dev
     assert device != os.stat("/proc").st_dev
+    return service, device
+
+
+@pytest.mark.parametrize(
+    ("name", "launcher", "prelude"),
+    [("powerless", UNABLE_TO_UNMOUNT, ""), ("filtered", (), FORBID_UNMOUNTING)],
+    ids=["without-the-capability", "with-a-seccomp-filter"],
+)
+def test_private_procfs_counts_and_is_let_go(module_lab, agent, name, launcher, prelude):
+    service, device = start_service(module_lab, name, prelude + LIST_ON_REQUEST, launcher)
     wait_for(lambda: device in locked_devices(agent.pid), "the lock")
     hooks.wait_until_free(agent)
     service.communicate(b"\n" * 7)
-    scrape = agent.expect(7, "proc_scans_total", process="private")
-    assert scrape.sum("proc_namespace_scans_total", process="private") == 0
+    scrape = agent.expect(7, "proc_scans_total", process=name)
+    assert scrape.sum("proc_namespace_scans_total", process=name) == 0
     wait_for(lambda: device not in locked_devices(agent.pid), "the lock to be given up")
+
+
+def test_sandbox_whose_launcher_stays_root_needs_no_tracepoint(module_lab, agent):
+    """As the exec2 driver starts a task."""
+    command = [*OWN_PROCFS, "--pid", "--fork", *UNABLE_TO_UNMOUNT, "sh", "-c", "echo; read _"]
+    sandbox = module_lab.spawn(command, **PIPES)
+    sandbox.stdout.readline()
+    device = os.stat(f"/proc/{sandbox.pid}/root/proc").st_dev
+    wait_for(lambda: device in locked_devices(agent.pid), "the lock")
+    hooks.wait_until_free(agent)
+    sandbox.communicate()
+
+
+def test_service_that_may_unmount_its_procfs_can_and_is_counted(module_lab, agent):
+    unmount = "\nos.execvp('umount', ['umount', '/proc'])"
+    service, device = start_service(module_lab, "mighty", LIST_ON_REQUEST + unmount)
+    expect_hook(agent, "procscan", "tracepoint")
+    assert device not in locked_devices(agent.pid)
+    service.communicate(b"\n" * 3)
+    assert service.returncode == 0
+    agent.expect(3, "proc_scans_total", process="mighty")
+    expect_hook(agent, "procscan", "events")
+
+
+def test_lock_goes_when_root_enters_a_service(module_lab, agent):
+    service, device = start_service(module_lab, "entered", LIST_ON_REQUEST, UNABLE_TO_UNMOUNT)
+    wait_for(lambda: device in locked_devices(agent.pid), "the lock")
+    hooks.wait_until_free(agent)
+    enter = ["nsenter", "--mount", f"--target={service.pid}"]
+    shell = module_lab.spawn([*enter, "sh", "-c", "read _; umount /proc"], **PIPES)
+    wait_for(lambda: device not in locked_devices(agent.pid), "the lock to be given up")
+    shell.communicate(b"\n")
+    assert shell.returncode == 0
+    service.communicate()
+
+
+@pytest.mark.parametrize("is_stopped", [False, True], ids=["racing", "while-the-agent-is-held-up"])
+def test_first_scan_of_a_sandbox_is_counted_or_reported_as_dropped(module_lab, agent, is_stopped):
+    """No runtime is as quick as `unshare`."""
+
+    def totals(scrape):
+        return scrape.sum("node_proc_namespace_scans_total"), scrape.sum("dropped_total", table="scans")
+
+    hooks.wait_until_free(agent)
+    counted, dropped = totals(agent.scrape())
+    with agent.paused() if is_stopped else nullcontext():
+        for _ in range(5):
+            module_lab.run([*OWN_PROCFS, "--pid", "--fork", "/bin/busybox", "ls", "/proc"])
+
+    def check(scrape):
+        now_counted, now_dropped = totals(scrape)
+        assert now_counted - counted <= 5 <= now_counted - counted + now_dropped - dropped
+        assert not is_stopped or now_dropped - dropped == 5
+
+    agent.eventually(check)
 
 
 def test_procfs_in_a_chroot_counts_and_can_be_unmounted(module_lab, agent):
@@ -127,7 +205,8 @@ def test_program_that_rewinds_proc_is_traced(module_lab):
 @pytest.mark.slow
 def test_a_thousand_namespaces_need_no_tracepoint(module_lab, agent):
     count = 1100 // int(SLOWDOWN) ** 2
-    script = f"for n in $(seq {count}); do unshare --mount-proc /bin/busybox sleep 600 & done; wait"
+    sleeper = " ".join([*OWN_PROCFS, *UNABLE_TO_UNMOUNT, "/bin/busybox sleep 600"])
+    script = f"for n in $(seq {count}); do {sleeper} & done; wait"
     starter = module_lab.spawn(["sh", "-c", script])
     wait_for(lambda: len(locked_devices(agent.pid)) > count, "the locks", interval=1)
     hooks.wait_until_free(agent)
