@@ -48,6 +48,7 @@ struct destination {
 	u32 strange_requests;
 	bool is_api;
 	bool is_local; /* the other end was found on this host */
+	bool is_tls;
 };
 MAP(destinations, MAP_LRU_HASH, struct endpoint, struct destination, 1024, 0);
 /* After so many, a destination is not worth watching every packet for. */
@@ -171,6 +172,7 @@ VERIFIED_ALONE int weigh(struct connection *connection, u32 evidence)
 	bool by_agent = ROLE_OF(connection->standing.caller) == AGENT;
 	if (destination->is_api || evidence == CONSUL_REQUEST || (evidence == TLS_RECORD && by_agent)) {
 		destination->is_api = true;
+		destination->is_tls |= evidence == TLS_RECORD;
 		admit(connection);
 	} else {
 		destination->strange_requests++;

@@ -30,6 +30,12 @@ INLINE void watch_packet(struct __sk_buff *packet, bool arriving)
 	}
 	if (!connection || connection->progress.deaf)
 		return;
+	if (may_have_unread(connection)) {
+		if (is_request)
+			note_unread(connection, copy_of((u64)socket), segment.size, false);
+		else if (segment.acknowledged - connection->progress.sent > 1)
+			return; /* a reply is noted together with its unread request */
+	}
 	if (is_request)
 		see_request(packet, connection, &segment);
 	else
@@ -48,6 +54,23 @@ int watch_departures(struct __sk_buff *packet)
 {
 	watch_packet(packet, false);
 	return PASS;
+}
+
+/* Those that have said nothing since the packet programs came, to a server that has shown itself to be Consul. */
+SEC("iter/task_file")
+int note_idle_callers(struct bpf_iter__task_file *context)
+{
+	struct sock *socket = socket_in(context);
+	struct connection *connection = socket ? connection_at((u64)socket) : NULL;
+
+	if (!connection || !may_have_unread(connection))
+		return 0;
+	struct destination *destination = destination_of(connection);
+	if (destination && destination->is_api) {
+		admit(connection);
+		note_unread(connection, copy_of((u64)socket), 0, false);
+	}
+	return 0;
 }
 
 /* A Go program takes far longer to begin listening than Python takes to attach to its cgroup. */

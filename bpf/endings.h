@@ -2,6 +2,7 @@
 #pragma once
 #include "exchange.h"
 #include "pairing.h"
+#include "unread.h"
 
 /* Consul turns a caller away as soon as it accepts the connection. */
 #define REFUSAL_NANOSECONDS 2000000000ULL
@@ -32,6 +33,8 @@ INLINE void end_connection(struct connection *connection, struct sock *socket)
 {
 	struct progress *progress = &connection->progress;
 
+	if (may_have_unread(connection))
+		note_unread(connection, copy_of((u64)socket), 0, true);
 	if (!progress->deaf && !progress->seen && progress->opened_at && TCP_MEMBER(socket, bytes_received) > 1) {
 		progress->missed = true;
 		report_missed(connection);

@@ -57,8 +57,7 @@ INLINE void remember_connection(u64 socket, struct connection *connection)
 
 INLINE struct dial *jotting_for(u64 key)
 {
-	/* Linux 6.1 forbids arithmetic on a socket's address, but not on a copy of it. */
-	u32 slot = READ(key) * 0x9e3779b97f4a7c15 >> (64 - JOTTING_BITS);
+	u32 slot = copy_of(key) * 0x9e3779b97f4a7c15 >> (64 - JOTTING_BITS);
 
 	return bpf_map_lookup_elem(&jottings, &slot);
 }

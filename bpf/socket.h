@@ -58,6 +58,12 @@ enum { PROTOCOL_TCP = 6, PROTOCOL_MPTCP = 262, FAMILY_IPV6 = 10 };
 
 #define TCP_MEMBER(socket, member) LOAD(TYPED(struct tcp_sock___socket, socket)->member)
 
+/* The verifier lets a socket's address be neither computed with nor passed on as a number. A copy of it may be. */
+INLINE u64 copy_of(u64 address)
+{
+	return READ(address);
+}
+
 INLINE u16 local_port(struct sock *socket)
 {
 	/* skc_num is already cleared when a close is reported. */

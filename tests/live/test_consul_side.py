@@ -177,6 +177,26 @@ def test_a_consul_on_another_host_is_watched_at_the_root(lab):
     assert "every packet on this host pays" in checked(lab, "Consul's cgroup")
 
 
+@pytest.mark.parametrize("then", ["closes", "idles", "goes on"])
+def test_the_first_calls_to_an_unannounced_consul_on_another_host_count(lab, then):
+    Consul(lab, 18500, client_addr="0.0.0.0")
+    Router(lab, 8500, 18500, as_another_host=True)
+    agent, first = Allocscope(lab), ConsulTally(spawn_puppet(lab))
+    # Whether the packet programs would have come in time is otherwise a matter of luck.
+    with agent.paused():
+        first.puppet.connect(host=router.FRONT)
+        for reply in first.puppet.request(path=LEADER, times=2):
+            first.add("opaque", reply | {"code": "unknown"}, "other")
+        if then == "closes":
+            first.puppet.disconnect()
+    expect_watched(agent, ROOT)
+    assert not agent.scrape().select("consul_requests_total", **first.puppet.labels)
+    (first if then == "goes on" else new_caller(lab, host=router.FRONT)).request(LEADER)
+    scrape = first.assert_matches(agent)
+    assert scrape.sum("consul_connections_opened_total", **first.puppet.labels) == 1
+    assert not dropped(scrape)
+
+
 def test_a_consul_on_another_host_refuses_and_has_older_connections(lab):
     Consul(lab, 18500, {"limits": {"http_max_conns_per_client": 2}}, client_addr="0.0.0.0")
     Router(lab, 8500, 18500, as_another_host=True)

@@ -1,4 +1,4 @@
-"""The two settings that are taken from Consul's and Nomad's configuration files."""
+"""The settings that are taken from Consul's and Nomad's configuration files."""
 
 import json
 
@@ -6,12 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from allocscope.nomad.consul_config import (
-    connection_limit,
-    flag_values,
-    remote_consul_ports,
-    without_comments,
-)
+from allocscope.nomad.config_files import disables_render_sandbox, flag_values, without_comments
+from allocscope.nomad.consul_config import connection_limit, remote_consul_ports
 from allocscope.nomad.processes import ProcFs
 
 PID = 7
@@ -112,3 +108,21 @@ def test_strings_survive_and_comments_do_not(text):
 def test_a_flag_in_any_spelling(value, dashes, joined):
     words = [f"{dashes}config={value}"] if joined else [f"{dashes}config", value]
     assert list(flag_values(["agent", "-config-dir=x", *words, "-dev"], ["config"])) == [value]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("client { template { disable_file_sandbox = true } }", True),
+        (json.dumps({"client": {"template": {"disable_file_sandbox": True}}}), True),
+        ("\ufeffclient {\r\n template {\r\n disable_file_sandbox=true\r\n}\r\n}", True),
+        ("client { template { disable_file_sandbox = false } }", False),
+        ("# disable_file_sandbox = true", False),
+    ],
+)
+def test_render_sandbox(process, text, expected):
+    assert disables_render_sandbox(*process("-config=nomad.hcl", nomad_hcl=text)) == expected
+
+
+def test_render_sandbox_is_in_doubt_once_the_file_has_gone(process):
+    assert disables_render_sandbox(*process("-config=gone.hcl"))

@@ -18,6 +18,7 @@ from allocscope.nomad.processes import ProcFs
 from allocscope.signals.consul_grammar import METHOD_SHIFT, ROUTE_MASK, build_grammar
 from allocscope.signals.consul_routes import METHODS, ROUTES
 from allocscope.signals.consul_sockets import ConsulSockets
+from allocscope.signals.consul_unread import UnreadCalls
 from allocscope.signals.consul_watch import ConsulWatch
 from allocscope.signals.counts import CountingProbe
 from allocscope.signals.registrations import Registrations
@@ -47,6 +48,7 @@ class Consul(CountingProbe):
         self.watch = ConsulWatch(self.probe, self._root, self.ledger, self.settings.consul_ports)
         self._sockets = ConsulSockets(self.probe.map("connections"), self.watch, self.registry)
         self._registrations = Registrations(self.ledger, ProcFs())
+        self._unread = UnreadCalls(self.probe, self.watch, self.registry)
         self.news_fd = self.probe.map("news").fd
 
     def configure(self, probe: BpfObject) -> None:
@@ -105,6 +107,7 @@ class Consul(CountingProbe):
     def read(self) -> None:
         self.watch.keep_up()
         self._sockets.read()
+        self._unread.read()
         super().read()
         self._registrations.look(self.watch.consul_pids)
 
@@ -130,7 +133,7 @@ class Consul(CountingProbe):
             and owner.alloc_id in running
             and not owner.task
         ]
-        return [*self._sockets.callers, *served]
+        return [*self._sockets.callers, *self._unread.callers, *served]
 
     def forget(self, owner_ids: Collection[int]) -> None:
         super().forget(owner_ids)

@@ -1,6 +1,5 @@
 """The connections to Consul that are open now, and how near they come to its cap for one address."""
 
-import struct
 from collections import Counter
 from collections.abc import Mapping
 
@@ -15,7 +14,6 @@ from allocscope.nomad.consul_config import connection_limit
 from allocscope.nomad.processes import ProcFs
 from allocscope.signals.consul_watch import ConsulWatch
 
-_STANDINGS = struct.Struct(f"{layouts.STANDING.size}s{layouts.CONNECTION.size - layouts.STANDING.size}x")
 # The labels of a held socket.
 _HELD = [(state, source) for state in ("open", "abandoned") for source in ("other", "busiest")]
 _CONSULS_SIDE = (metrics.CONSUL_HELD, metrics.CONSUL_ADDRESS_CONNECTIONS, metrics.CONSUL_CONNECTION_LIMIT)
@@ -76,8 +74,7 @@ class ConsulSockets:
 
     def _standings(self) -> dict[Standing, int]:
         """How many of the sockets that count are in each standing."""
-        watch, packed = self._watch, Counter(_STANDINGS.iter_unpack(self._table.dump()[1]))
-        standings = {Standing(*layouts.STANDING.unpack(each)): count for (each,), count in packed.items()}
+        watch, standings = self._watch, layouts.count_standings(self._table.dump()[1])
         self.callers = {each.caller for each in standings}
         watch.in_use = {each.server for each in standings if each.stage == layouts.OPEN}
         watch.review()

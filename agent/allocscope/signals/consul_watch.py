@@ -19,7 +19,8 @@ from allocscope.kernel.layouts.consul import Destination, Endpoint, Listener
 from allocscope.kernel.libbpf import BpfError
 from allocscope.model.text import printable
 from allocscope.nomad.binary import Binaries
-from allocscope.nomad.consul_config import flag_values, remote_consul_ports
+from allocscope.nomad.config_files import flag_values
+from allocscope.nomad.consul_config import remote_consul_ports
 from allocscope.nomad.processes import ProcFs, read_regular_file
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,10 @@ USUAL_PORTS = (8500, 8501)
 # Server RPC, gossip, gRPC and DNS.
 _OTHER_PORTS = (8300, 8301, 8302, 8502, 8503, 8600)
 # Other programs pay for a Consul on another host until nobody has called it for this long.
-_REMOTE_IDLE_NANOSECONDS = 3600 * 10**9
+REMOTE_IDLE_NANOSECONDS = 3600 * 10**9
 _STARTUP_SECONDS = 30
+# Nothing announces that the root is no longer needed. That is likeliest soon after it became so.
+_LONGEST_PAUSE_SECONDS = 60
 _PACKET_PROGRAMS = ("watch_arrivals", "watch_departures")
 _ONLY = U32.pack(0)
 
@@ -81,7 +84,12 @@ class ConsulWatch:
         self.destinations: dict[bytes, Destination] = {}
         # The destinations to which a connection was open at the last reading.
         self.in_use: Collection[bytes] = ()
+        self.is_at_root = False
+        self._news_at = self._review_at = 0.0
         self._take_news = probe.ring("news")
+        # The news, and each pidfd.
+        self._events = select.poll()
+        self._events.register(probe.map("news").fd, select.POLLIN)
         self._list_listening = probe.iterator("adopt_listeners")
         self._adoptions = [probe.iterator("adopt_accepted"), probe.iterator("adopt_callers")]
 
@@ -117,11 +125,19 @@ class ConsulWatch:
         return overdue and not (self.listeners or self._root_reason)
 
     def keep_up(self) -> None:
-        """Costs next to nothing while Consul runs on, and the programs are on its cgroup alone."""
+        """Costs one system call while nothing happens."""
+        if not (ready := dict(self._events.poll(0))):
+            if self._root_reason and time.monotonic() >= self._review_at:
+                self.review()
+            return
+        self._news_at = time.monotonic()
         news = set(integers(b"".join(self._take_news()), U32))
-        ended, known = self._forget_ended(), len(self._pids)
+        ended = ready.keys() & self._pids.keys()
+        for pidfd in ended:
+            self._forget(pidfd)
+        known = len(self._pids)
         found = [pid for pid in news if pid and self._inspect(pid)]
-        if 0 in news or ended or len(self._pids) > known or self._root_reason:
+        if 0 in news or ended or len(self._pids) > known:
             self.review()
         if found and 0 in self._listening_pids():
             # It began to listen before the kernel knew it for Consul.
@@ -149,9 +165,11 @@ class ConsulWatch:
         for cgroup_id in self._attached.keys() - wanted.keys():
             self._probe.detach(f"cgroup {cgroup_id}")
             del self._attached[cgroup_id]
+        self.is_at_root, now = self._root in wanted.values(), time.monotonic()
+        self._review_at = now + min(now - self._news_at, _LONGEST_PAUSE_SECONDS)
         switches = self._probe.map("switches")
         switches.put(U32.pack(layouts.CONSUL_HERE), U32.pack(bool(self._processes)))
-        switches.put(U32.pack(layouts.AT_ROOT), U32.pack(self._root in wanted.values()))
+        switches.put(U32.pack(layouts.AT_ROOT), U32.pack(self.is_at_root))
 
     def placement(self) -> Placement:
         ports: dict[int, bool] = {}
@@ -184,7 +202,7 @@ class ConsulWatch:
     def _reason_for_root(self) -> str:
         if any(process.vantage == layouts.AT_CALLERS for process in self._processes.values()):
             return "Consul's cgroup is outside this cgroup namespace"
-        oldest = time.monotonic_ns() - _REMOTE_IDLE_NANOSECONDS
+        oldest = time.monotonic_ns() - REMOTE_IDLE_NANOSECONDS
         for key, each in self.destinations.items():
             on_trial = each.last_used > oldest and each.strange_requests < layouts.MAX_STRANGE_REQUESTS
             in_use = each.is_api and (each.last_used > oldest or key in self.in_use)
@@ -228,7 +246,7 @@ class ConsulWatch:
         with contextlib.suppress(ProcessLookupError):
             if program == "nomad":
                 ports = set() if self._given_ports else remote_consul_ports(self._procfs, pid)
-                self._pids[pidfd_open(pid)] = pid
+                self._await_end(pid)
                 self._nomads[pid] = ports
                 self._set_port_flags(ports, layouts.WATCHED)
             elif program == "consul":
@@ -240,7 +258,7 @@ class ConsulWatch:
         path = next((line.removeprefix("0::/") for line in memberships if line.startswith("0::/")), "")
         cgroup = None if path.startswith("..") else self._root / path
         process = _Process(vantage if cgroup else layouts.AT_CALLERS, cgroup)
-        self._pids[pidfd_open(pid)] = pid
+        self._await_end(pid)
         if not self._probe.map("consuls").put(U32.pack(pid), U32.pack(process.vantage)):
             self._ledger.drop("consul_packets")
             return False
@@ -248,18 +266,17 @@ class ConsulWatch:
         self._silent[pid] = self._ledger.clock() + _STARTUP_SECONDS
         return True
 
-    def _forget_ended(self) -> bool:
-        poll = select.poll()
-        for pidfd in self._pids:
-            poll.register(pidfd, select.POLLIN)
-        ended = poll.poll(0)
-        for pidfd, _ in ended:
-            os.close(pidfd)
-            pid = self._pids.pop(pidfd)
-            self._processes.pop(pid, None)
-            self._nomads.pop(pid, None)
-            self._probe.map("consuls").delete(U32.pack(pid))
-        return bool(ended)
+    def _await_end(self, pid: int) -> None:
+        self._pids[pidfd := pidfd_open(pid)] = pid
+        self._events.register(pidfd, select.POLLIN)
+
+    def _forget(self, pidfd: int) -> None:
+        self._events.unregister(pidfd)
+        os.close(pidfd)
+        pid = self._pids.pop(pidfd)
+        self._processes.pop(pid, None)
+        self._nomads.pop(pid, None)
+        self._probe.map("consuls").delete(U32.pack(pid))
 
     def _find_relays(self) -> bool:
         """Docker passes calls from this host's loopback to a published port through a proxy of its own."""

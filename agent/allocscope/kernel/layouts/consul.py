@@ -1,5 +1,7 @@
 """The structures of bpf/consul.bpf.c."""
 
+import struct
+from collections import Counter
 from ipaddress import IPv6Address
 from typing import NamedTuple
 
@@ -9,7 +11,9 @@ SETTINGS = Layout("consul", "settings", duration_bounds="11Q", ports_given="I")
 PORTS = Layout("consul", "ports", flags="65536s")
 ENDPOINT = Layout("consul", "endpoint", address="16s", network="I", port="I")
 LISTENER = Layout("consul", "listener", cgroup="Q", pid="I", vantage="B", is_api="?")
-DESTINATION = Layout("consul", "destination", last_used="Q", strange_requests="I", is_api="?", is_local="?")
+DESTINATION = Layout(
+    "consul", "destination", last_used="Q", strange_requests="I", is_api="?", is_local="?", is_tls="?"
+)
 STANDING = Layout(
     "consul",
     "standing",
@@ -22,6 +26,19 @@ STANDING = Layout(
     is_api="?",
 )
 CONNECTION = Layout("consul", "connection", standing="48s", progress="184s")
+UNREAD = Layout(
+    "consul",
+    "unread",
+    server="24s",
+    opened_at="Q",
+    caller="I",
+    bytes_sent="I",
+    bytes_received="I",
+    segments_sent="I",
+    segments_received="I",
+    owes_opening="?",
+)
+_STANDING_OF_CONNECTION = struct.Struct(f"{STANDING.size}s{CONNECTION.size - STANDING.size}x")
 
 # The values of the enums in bpf/ports.h, bpf/connection.h and bpf/pairing.h.
 WATCHED, NOT_API = 1, 2
@@ -49,6 +66,7 @@ class Destination(NamedTuple):
     strange_requests: int
     is_api: bool
     is_local: bool
+    is_tls: bool
 
 
 class Standing(NamedTuple):
@@ -59,6 +77,23 @@ class Standing(NamedTuple):
     at_consul: bool
     at_relay: bool
     is_api: bool
+
+
+class Unread(NamedTuple):
+    server: bytes
+    opened_at: int
+    caller: int
+    bytes_sent: int
+    bytes_received: int
+    segments_sent: int
+    segments_received: int
+    owes_opening: bool
+
+
+def count_standings(connections: bytes) -> dict[Standing, int]:
+    """How many of the packed connections are in each standing."""
+    alike = Counter(_STANDING_OF_CONNECTION.iter_unpack(connections))
+    return {Standing(*STANDING.unpack(each)): count for (each,), count in alike.items()}
 
 
 def address_text(packed: bytes) -> str:
