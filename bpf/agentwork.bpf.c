@@ -172,6 +172,7 @@ INLINE void count_own_render(struct pt_regs *registers)
 }
 
 PROGRAM("fentry/" NATIVE_FUNCTION(fsync), sync_call, count_own_render(registers))
+AT_EVERY_ENTRY(if (IS_CALL(fsync)) count_own_render(registers))
 
 SEC("raw_tp")
 int sync_event(void *context)

@@ -45,6 +45,8 @@ struct database {
 	u32 wrote_data; /* since the last commit */
 };
 MAP(databases, MAP_LRU_HASH, struct file_key, struct database, 256, 0);
+/* Python looks at the table only when this has risen. */
+COUNTER(databases_found);
 
 /* A file is one of Nomad's databases if an agent has it open under that name, with bbolt's lock on it. */
 INLINE struct database *database_of(struct file *file, u32 identity)
@@ -70,6 +72,7 @@ INLINE struct database *database_of(struct file *file, u32 identity)
 	struct super_block___typed *volume = (void *)LOAD(inode->i_sb);
 	bpf_probe_read_kernel_str(&found.file_system, sizeof(found.file_system), READ(READ(volume->s_type)->name));
 	bpf_map_update_elem(&databases, &key, &found, UPDATE_ANY);
+	increment(&databases_found);
 	return bpf_map_lookup_elem(&databases, &key);
 }
 

@@ -6,6 +6,7 @@ enum { EMPTY_COMMITS, DATA_COMMITS, BYTES_WRITTEN };
 #include "counts.h"
 #include "databases.h"
 #include "file_locks.h"
+#include "handlers.h"
 #include "syncs.h"
 
 struct settings {
@@ -193,6 +194,11 @@ INLINE void count_write(struct pt_regs *registers, long written)
 
 PROGRAM("fexit/" NATIVE_FUNCTION(pwrite64), spare_writes, count_write(registers, context[1]))
 
-#define CALL_pwrite64 CALL(18, 181, 68, 181)
-AT_EVERY_ENTRY(if (is_sync(registers)) begin_sync(registers))
+INLINE void begin_traced_sync(void *context, struct pt_regs *registers)
+{
+	begin_sync(registers);
+	bpf_tail_call(context, &entry_handlers, AGENTWORK_HANDLER);
+}
+
+AT_EVERY_ENTRY(if (is_sync(registers)) begin_traced_sync(context, registers))
 AT_EVERY_EXIT(if (is_sync(registers)) end_sync(); else if (IS_CALL(pwrite64)) count_write(registers, result))

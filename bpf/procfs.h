@@ -18,10 +18,15 @@ INLINE bool is_root_of_procfs(struct file *file)
 #define CALL_getdents CALL(78, 141, NO_NUMBER, 141)
 #define CALL_getdents64 CALL(217, 220, 61, 217)
 
+INLINE bool is_listing(struct pt_regs *registers)
+{
+	return IS_CALL(getdents64) || IS_CALL(getdents);
+}
+
 /* The root of a procfs whose listing this call begins, or NULL. */
 INLINE struct file *scan_begun_by(struct pt_regs *registers)
 {
-	if (!IS_CALL(getdents64) && !IS_CALL(getdents))
+	if (!is_listing(registers))
 		return NULL;
 	struct file *file = file_argument(registers);
 	return is_root_of_procfs(file) && !LOAD(file->f_pos) ? file : NULL;

@@ -302,7 +302,7 @@ class Collector:
             metrics.PROBE_READ_SECONDS, {(name,): taken for name, taken in supervisor.take_times().items()}
         )
         unmeasured = {metric: why for probe in probes for metric, why in probe.unmeasured.items()}
-        unmeasured |= self._inventory.unmeasured()
+        unmeasured |= self._inventory.unmeasured(sees_every_sync=self.loader.hook != "events")
         ledger.replace(metrics.UNMEASURED_INFO, {(metric.name, why): 1 for metric, why in unmeasured.items()})
         down = {probe.name for probe in probes if probe.error}
         ledger.withheld = {

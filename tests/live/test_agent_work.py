@@ -10,7 +10,7 @@ import pytest
 from tests.lab import jobs, programs
 from tests.lab.agent import ALLOCSCOPE, Allocscope
 from tests.lab.consul import Consul
-from tests.lab.hooks import hook_of
+from tests.lab.hooks import hook_of, is_left_out
 from tests.lab.host import Host
 from tests.lab.nomad import Cluster
 from tests.lab.support import wait_for
@@ -59,16 +59,12 @@ def test_templates_and_artifacts_by_task(lab, version, sandbox):
             "fetches", "sleep 600", Artifacts=[{"GetterSource": url, "RelativeDest": each} for each in "ab"]
         ),
     ]
-    job = jobs.job(
-        "web", *tasks, jobs.task("secret", "sleep 600", Templates=[template("text", "secrets/out")])
-    )
+    job = jobs.job("web", *tasks)
     [alloc_id] = cluster.run(job)
     output = lab.inside(cluster.alloc_dir / alloc_id / f"busy.1/local/{OTHER_ID}/x/out")
-    wait_for(lambda: agent.scrape().sum("node_task_measured") == 4, "every task")
+    wait_for(lambda: agent.scrape().sum("node_task_measured") == 3, "every task")
     before = agent.scrape().by(RENDERS, "task", role="agent", alloc_id=alloc_id)
-    # A sync in secrets/, which is a tmpfs, has no event.
-    sees_secrets = sandbox or hook_of(agent.scrape(), "agentwork") == "fentry"
-    assert before == {"busy.1": 1, "calm": 1} | ({"secret": 1} if sees_secrets else {})
+    assert before == {"busy.1": 1, "calm": 1}
     for value in "123":
         host.consul.put("/v1/kv/busy", value.encode())
         wait_for(lambda value=value: output.read_text() == value, "the render")
@@ -85,6 +81,29 @@ def test_templates_and_artifacts_by_task(lab, version, sandbox):
     cluster.stop_job(job)
     agent.expect({"web": 4}, "job_task_lingering_consul_calls", "nomad_job")
     assert connections_to_consul(lab) >= 4
+
+    # A sync in secrets/, which is a tmpfs, has no event.
+    traced = Allocscope(lab, "--hooks=tracepoint", port=lab.free_port())
+    secret = jobs.task("secret", "sleep 600", Templates=[template("text", "${NOMAD_SECRETS_DIR}/out")])
+    [alloc_id] = cluster.run(jobs.job("secretive", secret))
+    traced.expect({"secret": 1}, RENDERS, "task", alloc_id=alloc_id)
+    if sandbox or hook_of(agent.scrape(), "agentwork") == "fentry":
+        agent.expect({"secret": 1}, RENDERS, "task", alloc_id=alloc_id)
+    else:
+        assert is_left_out(agent.expect(1, "unmeasured_info", metric=RENDERS), RENDERS)
+
+
+@pytest.mark.slow
+def test_renders_on_a_file_system_without_events_are_unknown(lab):
+    """tmpfs stands for ZFS."""
+    allocs = lab.make_directory("allocs")
+    lab.run(["mount", "-t", "tmpfs", "none", allocs])
+    config = "client { template { disable_file_sandbox = true } }"
+    cluster = Cluster(lab, client_config=config, drivers=("raw_exec",), alloc_dir=allocs)
+    agent = Allocscope(lab, "--hooks=events")
+    assert not is_left_out(agent.scrape(), RENDERS)
+    cluster.run(jobs.job("web", jobs.task("main", "sleep 600", Templates=[template("text", "local/out")])))
+    assert is_left_out(agent.expect(1, "unmeasured_info", metric=RENDERS), RENDERS)
 
 
 def test_time_spent_on_chroots(lab):

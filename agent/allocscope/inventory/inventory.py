@@ -10,6 +10,7 @@ from allocscope.inventory.chroots import Chroots
 from allocscope.inventory.clients import Clients, CoreClocks
 from allocscope.inventory.coverage import Coverage
 from allocscope.inventory.poller import ApiAccess
+from allocscope.inventory.renders import UnseenRenders
 from allocscope.inventory.roster import ApiList, Roster
 from allocscope.inventory.state_files import HostState, StateFiles
 from allocscope.inventory.timing import Timing
@@ -57,6 +58,7 @@ class Inventory:
         self._clients, self._clocks = Clients(ledger), CoreClocks(ledger, core_mhz)
         self._allocations = AllocationMetrics(ledger, self._roster, self._clocks, meta_keys)
         self._coverage = Coverage(registry, self._roster)
+        self._renders = UnseenRenders(registry, self._roster)
         self._chroots = Chroots(registry, timing.wall_clock)
         access = ApiAccess(settings, meta_keys, Complaints(ledger.clock), timing, ledger.clock)
         self._files = StateFiles(meta_keys, access.complaints, ledger.clock, timing, read=statedb)
@@ -112,7 +114,7 @@ class Inventory:
             up["evals", "api"] = not failing
         return {probe: works for probe, works in up.items() if self._enabled[probe[0]]}
 
-    def unmeasured(self) -> dict[Metric, str]:
+    def unmeasured(self, *, sees_every_sync: bool = True) -> dict[Metric, str]:
         """The metrics whose absence does not mean zero now, each with the reason."""
         host = self._host or HostState()
         reasons: dict[Metric, str] = {}
@@ -123,6 +125,8 @@ class Inventory:
             reasons |= dict.fromkeys(_NEED_ALLOCATIONS, "neither state.db nor the API lists the allocations")
         if any(() < release(each) < _FIRST_WITH_DOWNLOADERS for each in self._clients.versions.values()):
             reasons[metrics.ARTIFACT_DOWNLOADS] = "Nomad before 1.5 starts no process for a download"
+        if not sees_every_sync and (why := self._renders.reason(host, self._clients.versions.values())):
+            reasons[metrics.TEMPLATE_RENDERS] = why
         return reasons
 
     def close(self) -> None:

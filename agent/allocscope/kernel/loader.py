@@ -4,8 +4,10 @@ import logging
 from collections.abc import Callable
 from typing import Literal
 
+from allocscope.errors import UserError
 from allocscope.kernel.bpf import BpfObject, Map
 from allocscope.kernel.features import find_features, function_ids
+from allocscope.kernel.layouts import U32
 from allocscope.kernel.libbpf import BpfError
 
 log = logging.getLogger(__name__)
@@ -18,6 +20,10 @@ _ON_FUNCTION = ("fentry/", "fexit/")
 _ON_EVERY_CALL = ("tp_btf/sys_enter", "tp_btf/sys_exit")
 # A program with such a name is attached by its signal, if at all.
 _SPARE = "spare_"
+# The probes whose calls bpf/tracepoints.bpf.c passes on, in the order of bpf/handlers.h, and its two tables.
+# An exit comes first, so that no call begins whose end is missed.
+_HANDLERS = ("fsync", "procscan", "agentwork")
+_HANDLER_TABLES = {"every_exit": "exit_handlers", "every_entry": "entry_handlers"}
 
 
 def _programs(probe: BpfObject, sections: tuple[str, ...]) -> list[str]:
@@ -44,6 +50,9 @@ class Loader:
 
         `hook_now` is for a brief watch: it attaches those, through the tracepoints if there is no fentry.
         """
+        if self._is_handler(name) and "entry_handlers" not in self._shared:
+            tracepoints = self.load("tracepoints")
+            self._shared |= {table: tracepoints.map(table) for table in _HANDLER_TABLES.values()}
         if self._casts:
             try:
                 return self._load(name, configure, True, hook_now)
@@ -52,7 +61,15 @@ class Loader:
         return self._load(name, configure, False, hook_now)
 
     def hook_calls(self, probe: BpfObject) -> None:
-        if self.hook != "events":
+        if self._is_handler(probe.name):
+            for program in (each for each in _HANDLER_TABLES if each in probe.programs):
+                table, descriptor = (
+                    self._shared[_HANDLER_TABLES[program]],
+                    U32.pack(probe.program_fd(program)),
+                )
+                if not table.put(U32.pack(_HANDLERS.index(probe.name)), descriptor):
+                    raise UserError(f"the kernel passes no system call to {probe.name}", "use other --hooks")
+        elif self.hook != "events":
             self._attach_call_programs(probe)
 
     def losses(self) -> dict[str, int]:
@@ -71,6 +88,9 @@ class Loader:
 
     def unload(self, probe: BpfObject) -> None:
         self.objects.remove(probe)
+        if self._is_handler(probe.name):
+            for table in _HANDLER_TABLES.values():
+                self._shared[table].delete(U32.pack(_HANDLERS.index(probe.name)))
         if not self.objects:
             self._shared.clear()
         probe.close()
@@ -78,6 +98,9 @@ class Loader:
     def close(self) -> None:
         while self.objects:
             self.unload(self.objects[-1])
+
+    def _is_handler(self, name: str) -> bool:
+        return self.hook == "tracepoint" and name in _HANDLERS
 
     def _load(
         self, name: str, configure: Callable[[BpfObject], None], casts: bool, hook_now: bool

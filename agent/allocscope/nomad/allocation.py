@@ -17,7 +17,7 @@ from allocscope.nomad.task_events import (
     last_restart_cause,
     only_failed_to_start,
 )
-from allocscope.nomad.templates import ConsulCalls
+from allocscope.nomad.templates import ConsulCalls, Destination, destination_of
 from allocscope.nomad.wire import (
     ENDED_SOMETIME,
     ENDED_STATUSES,
@@ -61,6 +61,7 @@ class Task(NamedTuple):
     consul_calls: int = 0
     # It has a template that comes from a file, and so may hold calls that are not counted.
     has_template_file: bool = False
+    renders: Destination | None = None
 
 
 class Spec(NamedTuple):
@@ -160,7 +161,8 @@ class Digester:
             return kept
         watching = [each for each in task.Templates if not each.Once]
         from_file = any(each.SourcePath for each in watching)
-        return kept._replace(consul_calls=self._consul_calls.count(watching), has_template_file=from_file)
+        calls, renders = self._consul_calls.count(watching), destination_of(task.Templates)
+        return kept._replace(consul_calls=calls, has_template_file=from_file, renders=renders)
 
     def _state(self, task: Task, state: WireTaskState) -> TaskState:
         running, has_chroot = state.State == "running", task.driver in CHROOT_DRIVERS

@@ -1,12 +1,17 @@
 """Counts the calls to Consul in a task's templates. A text may be secret, so only hashes are kept."""
 
+import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
+from typing import Literal
 
 from msgspec import Raw
 
 from allocscope.nomad.wire import WireTemplate
+
+Destination = Literal["disk", "secrets"]
+_IN_MEMORY = re.compile(r"NOMAD_SECRETS_DIR|^(?:/|\.\./[^/]+/)?(?:secrets|private)/")
 
 # Functions that name the same query share it, if their arguments are the same.
 _QUERIES = {
@@ -24,6 +29,12 @@ _QUERIES = {
 _TOKEN = r"""/\*.*?(?:\*/|\Z)|"(?:[^"\\]|\\.)*+"?|`[^`]*+`?|'(?:[^'\\]|\\.)*+'?|[\w.$]++|[()|]"""
 _MAX_ARGUMENTS = 8
 _REMEMBERED = 1024
+
+
+def destination_of(templates: Sequence[WireTemplate]) -> Destination:
+    """It is `secrets` if any of them is written to a task's tmpfs."""
+    in_memory = any(_IN_MEMORY.search(posixpath.normpath(each.DestPath)) for each in templates)
+    return "secrets" if in_memory else "disk"
 
 
 class ConsulCalls:

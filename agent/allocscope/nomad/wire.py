@@ -26,6 +26,7 @@ class Present(Struct, frozen=True, gc=False):
 class WireTemplate(Struct, gc=False):
     EmbeddedTmpl: Raw = Raw()
     SourcePath: str = ""
+    DestPath: str = ""
     LeftDelim: str = ""
     RightDelim: str = ""
     Once: bool = False

@@ -27,8 +27,7 @@ class AgentWork(CountingProbe):
     name = "agentwork"
 
     def configure(self, probe: BpfObject) -> None:
-        self.hook = "fentry" if self.loader.hook == "fentry" else "events"
-        probe.skip("sync_event" if self.hook == "fentry" else "sync_call")
+        probe.skip("every_entry" if self.loader.hook == "events" else "sync_event")
 
     def start(self) -> None:
         self.owners.interned.append(("agent", self.probe.map("served_tasks"), self._owner_of))

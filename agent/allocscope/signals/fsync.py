@@ -53,6 +53,9 @@ class Fsync(CountingProbe):
         self._timed: dict[str, bool] = {}
         self._storage: dict[str, str] = {}
         self._saw_untimed = self._tracing = False
+        # The file systems of Nomad's databases, and how many finds and which agents that rests on.
+        self._kinds: set[str] = set()
+        self._basis: tuple[int, list[int]] | None = None
         # Until when each agent may still be about to open its database.
         self._starting = dict.fromkeys(self.owners.agent_pids(), 0.0)
         if self.loader.hook == "events":
@@ -65,11 +68,14 @@ class Fsync(CountingProbe):
     def tick(self) -> None:
         if self._mounts and self._mounts.has_changed():
             self._review_mounts(self._mounts)
-        kinds = self._kinds_under_databases()
+        agents = self.owners.agent_pids()
+        if (basis := (self.probe.counter("databases_found"), agents)) != self._basis or self.fallback:
+            self._basis = basis
+            self._review_databases()
         if self.loader.hook == "fentry":
-            self._watch_writes(_OVERLAY in kinds)
+            self._watch_writes(_OVERLAY in self._kinds)
         elif self.loader.hook == "events":
-            self._trace_calls(self._what_events_miss(kinds))
+            self._trace_calls(self._what_events_miss(), self._is_any_starting(agents))
 
     def unmeasured(self) -> Mapping[metrics.Metric, str]:
         if self.hook == "tracepoint":
@@ -102,18 +108,19 @@ class Fsync(CountingProbe):
         if self._mounts:
             self._mounts.close()
 
-    def _kinds_under_databases(self) -> set[str]:
-        """The file systems of Nomad's databases. Forgets the files that are another program's."""
-        kinds = set()
+    def _review_databases(self) -> None:
+        """Forgets the files that are another program's."""
+        self._kinds = set()
         for key, (_, kind, holder, *_) in self._databases.items(DATABASE):
             if not (owner := self.registry.owner(holder)):
-                continue
-            if owner.role == "agent":
-                kinds.add(file_systems.driver_of(c_string(kind)))
+                if holder in self.registry.identities:
+                    # It is about to be named.
+                    self._basis = None
+            elif owner.role == "agent":
+                self._kinds.add(file_systems.driver_of(c_string(kind)))
                 self._starting[self.registry.identities[holder].pid] = 0
             else:
                 self._databases.delete(key)
-        return kinds
 
     def _review_mounts(self, mounts: HostMounts) -> None:
         """A driver has its events once its module is loaded, which a mount does."""
@@ -132,23 +139,21 @@ class Fsync(CountingProbe):
             return False
         return True
 
-    def _what_events_miss(self, kinds_under_databases: set[str]) -> str:
-        if unseen := kinds_under_databases - self._timed.keys():
+    def _what_events_miss(self) -> str:
+        if unseen := self._kinds - self._timed.keys():
             return f"Nomad's database is on {min(unseen)}, whose events do not show its commits"
         if unseen := self._storage.keys() - self._timed.keys():
             return f"{self._storage[min(unseen)]} is on {min(unseen)}, which has no event for a sync"
         return ""
 
-    def _agent_is_starting(self) -> bool:
+    def _is_any_starting(self, agents: list[int]) -> bool:
         """Its first commits follow the opening of state.db too closely to fall back only then."""
         now = self.ledger.clock()
-        self._starting = {
-            pid: self._starting.get(pid, now + _STARTING_SECONDS) for pid in self.owners.agent_pids()
-        }
+        self._starting = {pid: self._starting.get(pid, now + _STARTING_SECONDS) for pid in agents}
         return any(now < until for until in self._starting.values())
 
-    def _trace_calls(self, reason: str) -> None:
-        wanted = self._agent_is_starting() or bool(reason)
+    def _trace_calls(self, reason: str, agent_is_starting: bool) -> None:
+        wanted = agent_is_starting or bool(reason)
         if wanted and not self._tracing:
             self.probe.attach(*_TRACEPOINTS)
         elif self._tracing and not wanted:

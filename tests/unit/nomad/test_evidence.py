@@ -53,6 +53,18 @@ def test_consul_calls(expected, texts, codec):
     assert calls(*texts, codec=codec) == expected
 
 
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        *((each, "secrets") for each in ("secrets/a", "./secrets/b/c", "/secrets/a", "local/../secrets/a")),
+        *((each, "secrets") for each in ("${NOMAD_SECRETS_DIR}/a", "../other/secrets/a", "private/a")),
+        *((each, "disk") for each in ("local/secrets/a", "secrets.env", "../alloc/a", "${NOMAD_TASK_DIR}/a")),
+    ],
+)
+def test_where_a_template_is_rendered(path, expected):
+    assert digest(record_with(task={"Templates": [{"DestPath": path}]})).spec.tasks[0].renders == expected
+
+
 def test_other_delimiters_and_templates_that_render_once():
     assert calls('{{ key "a" }} [[ key "b" ]] [[key "c"]]', LeftDelim="[[", RightDelim="]]") == 2
     assert calls('{{ key "a" }}', Once=True) == 0
