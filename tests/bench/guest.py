@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 HOOKS = [
-    *("python", "-m", "tests.bench.hooks", "getppid", "write", "open"),
-    *("--rounds=3", "--floods=0", "--hooks", "fentry", "events"),
+    *("python", "-m", "tests.bench.hooks", "getppid", "write", "open", "append", "overwrite"),
+    *("--rounds=0", "--seconds=120", "--floods=0", "--hooks", "fentry", "events"),
 ]
 
 if __name__ == "__main__":

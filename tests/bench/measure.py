@@ -20,7 +20,7 @@ def rss_megabytes(pid):
     return int(truth.status(pid)["VmRSS"]) * 1024 / 1e6
 
 
-def _bpf_objects(pid, kind):
+def bpf_objects(pid, kind):
     """The fdinfo of each map, program or link that the process holds."""
     objects = {}
     for entry in Path(f"/proc/{pid}/fdinfo").iterdir():
@@ -32,13 +32,13 @@ def _bpf_objects(pid, kind):
 
 
 def map_megabytes(pid):
-    return sum(int(fields["memlock"]) for fields in _bpf_objects(pid, "map")) / 1e6
+    return sum(int(fields["memlock"]) for fields in bpf_objects(pid, "map")) / 1e6
 
 
 def bpf_seconds(pid):
     """The run time of its hooks, while `bpf_statistics` is on. An iterator's counts as the process's."""
-    iterators = {link["prog_id"] for link in _bpf_objects(pid, "link") if link["link_type"].strip() == "iter"}
-    hooks = (program for program in _bpf_objects(pid, "prog") if program["prog_id"] not in iterators)
+    iterators = {link["prog_id"] for link in bpf_objects(pid, "link") if link["link_type"].strip() == "iter"}
+    hooks = (program for program in bpf_objects(pid, "prog") if program["prog_id"] not in iterators)
     return sum(int(program["run_time_ns"]) for program in hooks) / 1e9
 
 

@@ -13,6 +13,7 @@ import struct
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 # This file runs by its path, in an interpreter that looks nowhere else.
@@ -97,6 +98,14 @@ def write_to_null():
     return lambda: os.write(descriptor, b"x")
 
 
+def write_to_file(*, grows):
+    """A page at a time, buffered, on the file system of the working directory."""
+    descriptor, page = os.open(".", os.O_TMPFILE | os.O_WRONLY), bytes(4096)
+    once = (lambda: os.write(descriptor, page)) if grows else (lambda: os.pwrite(descriptor, page, 0))
+    weakref.finalize(once, os.close, descriptor)
+    return once
+
+
 def open_and_close(path):
     return lambda: os.close(os.open(path, os.O_RDONLY))
 
@@ -114,6 +123,8 @@ ACTIONS = {
     "spawn": spawn,
     "getppid": lambda: os.getppid,
     "write": write_to_null,
+    "append": lambda: write_to_file(grows=True),
+    "overwrite": lambda: write_to_file(grows=False),
     "open": lambda: open_and_close("/dev/null"),
     "round-trip": lambda: round_trip(7000),
     "connection": lambda: brief_connection(7001),

@@ -1,7 +1,6 @@
 """How full and how busy the disks under Nomad's directories are, and who fills them."""
 
 import contextlib
-import errno
 import mmap
 import os
 from collections.abc import Mapping
@@ -10,9 +9,9 @@ from typing import NamedTuple
 from allocscope.attribution.ledger import Account
 from allocscope.attribution.rows import Sink
 from allocscope.kernel.bpf import BpfObject
+from allocscope.kernel.features import function_ids
 from allocscope.kernel.layouts import U32
 from allocscope.kernel.layouts.disks import SETTINGS, device_key
-from allocscope.kernel.libbpf import BpfError
 from allocscope.kernel.small_files import read_small_file
 from allocscope.model import metrics
 from allocscope.model.metrics import Metric
@@ -21,6 +20,9 @@ from allocscope.signals.counts import CountingProbe
 from allocscope.signals.host import KernelCounter
 from allocscope.signals.signal import Context
 
+_PROGRAM = "count_append"
+# The kernel has this function if it has the program's tracepoint.
+_TRACEPOINT = "__traceiter_writeback_dirty_folio"
 _SEARCH_SECONDS = 60
 # How many of the latest logmons are asked where their logs are. Two clients may differ.
 _LOGMONS_ASKED = 4
@@ -44,20 +46,16 @@ class Disks(CountingProbe):
         self._counters = {metric: KernelCounter(self.ledger, metric) for metric in _STAT_FIELDS}
         # By the values of the labels.
         self._disks: dict[tuple[str, ...], _Disk] = {}
-        self._has_tracepoint = True
         self._agents: list[int] = []
         self._searched = self._agents_changed = self.ledger.clock()
 
     def configure(self, probe: BpfObject) -> None:
         probe.set_constants("settings", SETTINGS.pack(mmap.PAGESIZE.bit_length() - 1))
+        if not function_ids([_TRACEPOINT]):
+            probe.skip(_PROGRAM)
 
     def start(self) -> None:
-        try:
-            self.probe.attach("count_append")
-        except BpfError as error:
-            if error.errno != errno.ENOENT:
-                raise
-            self._has_tracepoint = False
+        self.probe.attach(*self.probe.programs)
 
     def route(self, account: Account, detail: int, column: int) -> Sink:
         return self.ledger.cell(account, metrics.DISK_APPENDED)
@@ -77,7 +75,7 @@ class Disks(CountingProbe):
             self._counters[metric].update(totals)
 
     def unmeasured(self) -> Mapping[Metric, str]:
-        if not self._has_tracepoint:
+        if _PROGRAM not in self.probe.programs:
             return {metrics.DISK_APPENDED: "it needs Linux 5.17"}
         if all(disk.block_device for (directory, _), disk in self._disks.items() if directory == "alloc"):
             return {}
