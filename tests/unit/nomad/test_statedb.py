@@ -77,7 +77,7 @@ def test_what_is_kept(file):
     assert kept.spec.meta == ("group", "1", "", "x" * 256)
     assert kept.spec.tasks == (
         Task("a", 100, 64, driver="exec"),
-        Task("b", 100, 64, driver="exec", consul_calls=1),
+        Task("b", 100, 64, driver="exec", consul_calls=1, renders="disk"),
     )
     assert (kept.ended, kept.live) == ((LONG_AGO, NOT_ENDED), True)
     assert SECRET not in repr(vars(db))
