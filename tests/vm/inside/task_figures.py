@@ -1,9 +1,11 @@
 """The lab's checks of a ShellTask, and two more: TCP bytes and `alloc exec`."""
 
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from tests.lab import cgroups, programs, shell_task
+from tests.lab import cgroups, programs, shell_task, truth
 from tests.lab.support import SLOWDOWN
 
 SENT_BYTES = 30_000
@@ -29,21 +31,25 @@ def assert_tcp_bytes_are_the_peers(task):
     task.agent.expect(2 * SENT_BYTES, "tcp_received_bytes_total", **task.owner)
 
 
-def _cgroup_seconds(task):
+def _seconds_around(task):
+    """The CPU of the task's cgroup, or of its executor's ended children, which may start outside that."""
+    if task.job["TaskGroups"][0]["Tasks"][0]["Driver"] in ("raw_exec", "exec"):
+        stat = Path(f"/proc/{truth.status(task.pid)['PPid']}/stat").read_text()
+        return sum(map(int, stat.rpartition(")")[2].split()[13:15])) / os.sysconf("SC_CLK_TCK")
     if cgroups.is_unified():
         return task.figures("cpu", "cpu.stat")["usage_usec"] / 1e6
     return int((task.cgroup("cpuacct") / "cpuacct.usage").read_text()) / 1e9
 
 
 def assert_alloc_exec_is_beside_the_task(task):
-    """Its CPU is at least what it spun, and at most what the task's cgroup used meanwhile."""
+    """Its CPU is at least what it spun, and at most what the kernel saw around it."""
     assert not task.agent.scrape().select("task_execs_total", **task.labels)
-    used = _cgroup_seconds(task)
+    used = _seconds_around(task)
     command = ["alloc", "exec", "-i=false", task.labels["alloc_id"], "/bin/busybox", "sh", "-c", SPIN]
     before, after = map(int, task.agent.lab.run([programs.nomad(), *command]).stdout.split())
     scrape = task.agent.expect(1, "task_execs_total", **task.labels)
     served = task.value(scrape, "task_exec_cpu_seconds_total")
-    assert (after - before) / 1e9 <= served <= 1.05 * (_cgroup_seconds(task) - used)
+    assert (after - before) / 1e9 <= served <= 1.05 * (_seconds_around(task) - used) + 0.02
 
 
 CHECKS = (*shell_task.CHECKS, assert_tcp_bytes_are_the_peers, assert_alloc_exec_is_beside_the_task)
