@@ -169,8 +169,12 @@ int take_census(struct bpf_iter__task *context)
 struct bpf_iter_task {
 	u64 opaque[3];
 };
-struct bpf_iter_task_kern {
-	struct task_struct *pos;
+/*
+ * The verifier of Linux 6.12 spends its million instructions on the loop below, which takes seconds, and refuses it.
+ * This field marks the later verifier that is known to accept it.
+ */
+struct bpf_liveness {
+	struct arg_track *callee_args;
 } __attribute__((preserve_access_index));
 enum { ALL_THREADS = 1 };
 #define IF_PRESENT __attribute__((section(".ksyms"), weak))
@@ -191,7 +195,7 @@ int take_census_at_once(struct bpf_iter__task *context)
 	struct task_struct *task;
 	bool begun = true;
 
-	if (context->task || !FIELD_EXISTS(struct bpf_iter_task_kern, pos))
+	if (context->task || !FIELD_EXISTS(struct bpf_liveness, callee_args))
 		return 0;
 	bpf_seq_write(context->meta->seq, &begun, sizeof(begun));
 	bpf_iter_task_new(&walk, NULL, ALL_THREADS);
