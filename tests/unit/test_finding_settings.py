@@ -70,6 +70,19 @@ def test_the_series_have_the_severity_that_diagnose_gives():
     assert not agent.served()
 
 
+def test_each_job_is_served_with_its_own_cause_and_severity():
+    agent = Agent()
+    careless, hoarder = (agent.host.allocate(job).task for job in ("careless", "hoarder"))
+    agent.host.gauges[metrics.ZOMBIES][careless] = 60
+    agent.run(
+        90, lambda: agent.host.gauges[metrics.OPEN_FILES].update({hoarder: 500 + int(agent.host.clock)})
+    )
+    assert {(job, cause, severity) for _, cause, severity, _, _, job, _, _ in agent.served()} == {
+        ("careless", "zombies", "warning"),
+        ("hoarder", "files", "info"),
+    }
+
+
 @pytest.mark.parametrize("moment", range(10, 150, 10))
 def test_one_kill_at_any_moment_is_served_for_five_minutes(moment):
     agent = Agent()

@@ -30,7 +30,7 @@ def only(window, kind):
 
 
 def owners(parties):
-    return [Owner(*member[:4]) for party in parties for member in party.members]
+    return [member.owner for party in parties for member in party.members]
 
 
 def names(parties):

@@ -1,8 +1,10 @@
 """What a rule returns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from allocscope.model.owner import Owner, Role
 
 Severity = Literal["critical", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
@@ -21,7 +23,7 @@ _PROCESS_NAMES = {"remote": "another host", "kernel": "the kernel", "other": "a 
 class Culprit(NamedTuple):
     """One owner. Suspects and victims have the same form."""
 
-    role: str
+    role: Role
     alloc_id: str
     task: str
     process: str
@@ -32,6 +34,10 @@ class Culprit(NamedTuple):
     evidence: str
     # Its own part of the load, from 0 to 1.
     own_share: float
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.role, self.alloc_id, self.task, self.process)
 
 
 class Party(NamedTuple):
@@ -88,6 +94,9 @@ class Finding:
     victims: Sequence[Party] = ()
     # For something that grows, how long it can go on at this pace.
     seconds_left: float | None = None
+    # Where culprits have troubles of their own, the cause of each, and those whose trouble is only `info`.
+    causes: Mapping[Owner, str] = field(default_factory=dict)
+    harmless: Collection[Owner] = ()
     # The kind of another finding, of which this one is a consequence.
     part_of: str | None = None
     # As its kind has it.

@@ -14,6 +14,8 @@ from allocscope.model.window import AllocationNames, Window
 WINDOW_SECONDS = 65
 # A rate needs this many events: one `curl` or `ps` in a short window is not polling.
 REPEATS = 4
+# Each job that has a trouble of its own gets a series, up to this many.
+MOST_JOBS = 10
 
 # A load can be charged to a job as a whole, where its allocations are not known.
 Bearer = Owner | Job

@@ -86,6 +86,7 @@ def _apply(kind: Kind, inquiry: Inquiry) -> Finding | None:
         for party in finding.culprits
         if party.share >= finding.culprits[0].share / 100
     ]
+    finding.suspects = [party for party in finding.suspects if party.share >= finding.suspects[0].share / 100]
     if not inquiry.silenced:
         return finding
     # A load on the whole node is still a finding if it would be one without the silenced jobs.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from allocscope.findings.finding import Finding
-from allocscope.findings.kind import Kind
+from allocscope.findings.kind import MOST_JOBS, Kind
 from allocscope.findings.kinds import KINDS
 from allocscope.findings.tuning import Tuning
 from allocscope.findings.verdict import WINDOW_SECONDS, Verdict, judge
@@ -19,8 +19,6 @@ INTERVAL_SECONDS = 60
 FIRST_INTERVAL_SECONDS = 10
 # Longer than any usual scrape interval, so that Prometheus sees every event.
 EVENT_SECONDS = 300
-# Each job that has a trouble of its own gets a series, up to this many.
-MOST_JOBS = 10
 # Of a load on the whole node, the first culprit gets one, and those with this share.
 NOTABLE_SHARE = 0.2
 
@@ -86,11 +84,13 @@ class Watch:
 
 
 def _series(kind: Kind, finding: Finding) -> Iterator[tuple[str, ...]]:
-    head = kind.name, finding.cause, finding.severity
     if not finding.culprits:
-        yield (*head, "", "", "", "", "")
+        yield (kind.name, finding.cause, finding.severity, "", "", "", "", "")
     for rank, party in enumerate(finding.culprits[:MOST_JOBS]):
         if kind.each_job or rank == 0 or party.share >= NOTABLE_SHARE:
+            leader = party.members[0].owner
+            severity = "info" if leader in finding.harmless else finding.severity
+            head = kind.name, finding.causes.get(leader, finding.cause), severity
             members = party.members if kind.each_job else party.members[:1]
             places = (
                 (each.role, each.namespace, each.nomad_job, each.task_group, each.process) for each in members

@@ -71,6 +71,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         inquiry.advice_by_job(causes, remedies),
         culprits,
         seconds_left=seconds_left,
+        causes=causes,
     )
 
 

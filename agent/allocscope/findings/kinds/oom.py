@@ -65,7 +65,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         "host" if _HOST in advice else "limit",
         total / inquiry.limit(KILLS),
         f"{who(culprits)} was killed for lack of memory.",
-        f"The kernel killed {count(total, 'process', 'processes')} for lack of memory.",
+        f"The kernel's OOM killer ended {count(total, 'process', 'processes')}.",
         advice,
         culprits,
         [f"The host had at least {size(available)} of {size(memory)} available"] if memory else [],

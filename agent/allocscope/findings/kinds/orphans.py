@@ -93,6 +93,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
             f" {of_a_core(sum(cores.get(owner, 0) for owner in left))}"
         ]
         * (not window.unknown(metrics.MEMORY_ANON)),
+        causes=causes,
     )
 
 

@@ -68,13 +68,14 @@ def rule(inquiry: Inquiry) -> Finding | None:
     first = found[0]
     # Each process is a thread too, and holds files, so an owner is named only for the first of its leaks.
     cause_of = {owner: leak for leak in reversed(found) for owner in leak.counts}
-    culprits = [
-        party
-        for leak in found
+    causes = {owner: leak.cause for leak in found for owner in leak.counts if cause_of[owner] is leak}
+    leaders = inquiry.rank(first.counts, first.describe)
+    # They have no share in what the headline is about.
+    others = [
+        party._replace(share=0)
+        for leak in found[1:]
         for party in inquiry.rank(
-            {owner: n for owner, n in leak.counts.items() if cause_of[owner] is leak},
-            leak.describe,
-            sum(cause_of[owner].counts[owner] for owner in cause_of),
+            {owner: n for owner, n in leak.counts.items() if cause_of[owner] is leak}, leak.describe
         )
     ]
     noun = {"zombies": "zombie processes", "files": "open files"}.get(first.cause, first.cause)
@@ -84,16 +85,12 @@ def rule(inquiry: Inquiry) -> Finding | None:
     if (agents := cause_of.get(AGENT)) and agents.cause == "files":
         opened = inquiry.window.rate(metrics.API_CONNECTIONS_OPENED)
         calls = opened.at_least(agents.pace.get(AGENT, 0) / 10).by_owner()
-    leaders = inquiry.rank(first.counts, first.describe)
     suspects = inquiry.rank(
         calls, lambda of: f"opens {number(60 * of(calls))} connections a minute to the agent's API"
     )
     headline = f"{who(leaders)} piles up {noun}."
     if suspects and first.cause == "files" and leaders[0].name == "agent":
         headline = f"The Nomad agent piles up {noun}, probably for {who(suspects)}."
-    advice = inquiry.advice_by_job(
-        {owner: leak.cause for leak in found for owner in leak.counts if cause_of[owner] is leak}, _ADVICE
-    )
     evidence = [
         f"That is {percent(min(1, first.counts[owner] / limits[owner]))} of a limit of"
         f" {number(limits[owner])}"
@@ -111,11 +108,13 @@ def rule(inquiry: Inquiry) -> Finding | None:
         + time_left(
             first.seconds_left, "the limit is reached" if first.cause == "files" else "no PID is left"
         ),
-        advice + [_CALLERS] * bool(suspects),
-        sorted(culprits, key=lambda party: -party.share),
+        inquiry.advice_by_job(causes, _ADVICE) + [_CALLERS] * bool(suspects),
+        leaders + others,
         evidence,
         suspects,
         seconds_left=first.seconds_left,
+        causes=causes,
+        harmless=[owner for owner in causes if not cause_of[owner].harmful],
     )
 
 

@@ -1,7 +1,7 @@
 """restart-loop."""
 
 from allocscope.findings.finding import Advice, Finding, who
-from allocscope.findings.kind import Inquiry, Kind, Limit
+from allocscope.findings.kind import MOST_JOBS, Inquiry, Kind, Limit
 from allocscope.findings.readings import as_tasks
 from allocscope.model import metrics
 from allocscope.model.owner import Owner
@@ -89,7 +89,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         return "oom" if task in killed and cause in ("exit", "unknown") else cause
 
     culprits = inquiry.rank(starts, lambda of: count(of(starts), "start"))
-    leaders = (Owner("task", party.members[0].alloc_id, party.members[0].task) for party in culprits[:5])
+    leaders = (party.members[0].owner for party in culprits[:MOST_JOBS])
     causes = {task: cause_of(task) for task in leaders}
     verb = "tried to start" if "failed-start" in causes.values() else "started"
     return Finding(
@@ -101,6 +101,7 @@ def rule(inquiry: Inquiry) -> Finding | None:
         f" {count(sum(starts.values()), 'time')} in {duration(window.seconds)}.",
         inquiry.advice_by_job(causes, _ADVICE),
         culprits,
+        causes=causes,
     )
 
 

@@ -30,8 +30,8 @@ _ADVICE = {
     "hidden": Advice(
         "TLS hides why. Possibly a second Nomad client on this Consul agent removes the services, or Consul"
         " holds them in another form than the job, so that Nomad keeps correcting them.",
-        "'consul monitor -log-level=debug' shows each request to deregister, and who sent it. Give each Nomad"
-        " client a Consul agent of its own.",
+        "'consul monitor -log-level=debug' shows each request to deregister. If two Nomad clients share this"
+        " Consul agent, give each one of its own.",
     ),
 }
 
