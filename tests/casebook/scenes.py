@@ -183,7 +183,7 @@ class Scene:
 
     def collect_garbage(self):
         self.cluster.server.request("/v1/system/gc", method="PUT")
-        self.agent.expect(0, "ended_allocations", timeout=60)
+        self.agent.expect(0, "allocations", state="terminal", timeout=60)
 
     def raise_consuls_cap(self):
         path = self.lab.directory / "consul-8500.json"

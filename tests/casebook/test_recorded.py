@@ -1,6 +1,7 @@
 """Every case, on the windows that test_staged.py recorded on real Nomad."""
 
 import random
+from functools import cache
 
 import pytest
 
@@ -12,10 +13,19 @@ from tests.casebook import book
 ROUNDS = 10
 
 
+@cache
+def replay(name):
+    case = book.CASES[name]
+    return book.verify(case, book.recorded(case.SCENE, "troubled"), book.recorded(case.SCENE, "mended"))
+
+
 @pytest.mark.parametrize("name", book.CASES)
 def test_case(name):
-    case = book.CASES[name]
-    book.verify(case, book.recorded(case.SCENE, "troubled"), book.recorded(case.SCENE, "mended"))
+    replay(name)
+
+
+def test_every_kind_has_a_case_in_which_its_remedy_ends_it():
+    assert set().union(*map(replay, book.CASES)) == set(KINDS)
 
 
 @pytest.mark.parametrize("scene", book.SCENE_NAMES)

@@ -11,7 +11,7 @@ def stage(scene):
 
 
 def expect(answer):
-    answer.finds("process-leak", "careless", first=False, cause="never waits", severity="warning")
+    answer.finds("process-leak", "careless", cause="never waits", severity="warning")
 
 
 def mend(scene):
