@@ -8,7 +8,7 @@ from allocscope.findings.finding import Advice, Finding, who
 from allocscope.findings.kind import Inquiry, Kind, Limit
 from allocscope.model import metrics
 from allocscope.model.owner import Owner
-from allocscope.model.units import count, duration
+from allocscope.model.units import count, duration, number
 from allocscope.model.window import values
 
 # Nomad compares its services with Consul's every 30 s, so a window holds two of these.
@@ -73,15 +73,15 @@ def rule(inquiry: Inquiry) -> Finding | None:
         if owner.role != "agent" or not owner.alloc_id or owner.alloc_id in affected
     }
     cause = "removed" if removals else "hidden" if hidden > plain else "differs"
-    jobs = inquiry.rank(flapping, lambda of: f"registered {count(of(flapping), 'time')}")
+    jobs = inquiry.rank(flapping, lambda of: f"registered {number(of(flapping))}+ times")
     return Finding(
         "warning",
         cause,
         max(flapping.values()) / inquiry.limit(TIMES),
         f"{who(jobs)} has services that "
         + ("come and go in Consul." if removals else "Nomad registers in Consul again and again."),
-        f"The agent registered the services of {count(len(flapping), 'running allocation')} up to"
-        f" {count(max(flapping.values()), 'time')} in {duration(window.seconds)}.",
+        f"The agent registered the services of {count(len(flapping), 'running allocation')} at least"
+        f" {count(min(flapping.values()), 'time')} in {duration(window.seconds)}.",
         [_ADVICE[cause]],
         [] if removals else jobs,
         suspects=inquiry.rank(removals, lambda of: count(of(removals), "removal")),
