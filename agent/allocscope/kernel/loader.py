@@ -42,6 +42,8 @@ class Loader:
         self._casts = features.casts
         self._shared: dict[str, Map] = {}
         self.objects: list[BpfObject] = []
+        # Found anew when `objects` has changed.
+        self._loss_counters: dict[str, tuple[BpfObject, str]] = {}
 
     def load(
         self, name: str, configure: Callable[[BpfObject], None] = _as_it_is, *, hook_now: bool = True
@@ -74,13 +76,14 @@ class Loader:
 
     def losses(self) -> dict[str, int]:
         """What the probes could not count so far, by the `table` label of dropped_total."""
-        lost = {}
-        for probe in self.objects:
-            for name in probe.maps:
-                if name.startswith(_LOST):
-                    table = probe.name if name == "lost_rows" else name.removeprefix(_LOST)
-                    lost[table] = probe.counter(name)
-        return lost
+        if not self._loss_counters:
+            self._loss_counters = {
+                probe.name if name == "lost_rows" else name.removeprefix(_LOST): (probe, name)
+                for probe in self.objects
+                for name in probe.maps
+                if name.startswith(_LOST)
+            }
+        return {table: probe.counter(name) for table, (probe, name) in self._loss_counters.items()}
 
     def missed_runs(self) -> int:
         """This asks about each program, so it is too dear for every reading."""
@@ -88,6 +91,7 @@ class Loader:
 
     def unload(self, probe: BpfObject) -> None:
         self.objects.remove(probe)
+        self._loss_counters = {}
         if self._is_handler(probe.name):
             for table in _HANDLER_TABLES.values():
                 self._shared[table].delete(U32.pack(_HANDLERS.index(probe.name)))
@@ -107,6 +111,7 @@ class Loader:
     ) -> BpfObject:
         probe = BpfObject(name, casts=casts)
         self.objects.append(probe)
+        self._loss_counters = {}
         try:
             configure(probe)
             self._choose_programs(probe)
