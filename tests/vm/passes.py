@@ -67,30 +67,30 @@ SMOKE = Pass(
     Guest("6.1"),
     [*PYTEST, *inside("service", "signals"), "-m", "not slow", "-k", "test_service or [first"],
 )
-SERVICE = inside("file_systems", "service", "consul")
+SERVICE = inside("service", "consul")
 # Their subject is systemd or our Python, which are the same under both kernels.
 OF_SYSTEMD_ALONE = "dockers_sockets or watchdog or credential"
 CONTAINERS = inside("containerd", "task_health", "podman")
 
 # The longest come first, so that the cores finish together.
 FULL = [
+    live_tests("6.12", 1, until="l"),
     live_tests("6.1", 1, until="f"),
     live_tests("6.1", 2, "f", "l"),
+    live_tests("6.12", 2, "l"),
+    *(tests(kernel, "containers", *CONTAINERS) for kernel in image.KERNELS),
     live_tests("6.1", 3, "l", "s"),
     live_tests("6.1", 4, "s"),
-    live_tests("6.12", 1, until="l"),
-    live_tests("6.12", 2, "l"),
-    # Each kernel meets Docker with every kind of hook. With the other cgroup driver it meets it in
-    # test_task_health.py, which takes systemd's on cgroup v2 and cgroupfs on v1.
+    # Each kernel meets Docker here with every hook, and its other cgroup driver in test_task_health.py.
     docker("6.1", "systemd", "first", "late", "events", "tracepoint"),
     docker("6.12", "cgroupfs", "first", "events", "tracepoint", "restarted"),
+    *(tests(kernel, "file-systems", *inside("file_systems")) for kernel in image.KERNELS),
     tests("6.1", "service", *SERVICE),
-    tests("6.12", "service", *SERVICE, "-k", f"not ({OF_SYSTEMD_ALONE})"),
-    *(tests(kernel, "containers", *CONTAINERS) for kernel in image.KERNELS),
     Pass("6.1-package", Guest("6.1", bare=True), ["sh", "/mnt/package.sh"], prepare_packages),
     docker("6.1", "old-nomad", "first", "late"),
     # Debian's 6.12 has no memory controller for cgroup v1.
     tests("6.1", "cgroup-v1", *inside("task_health"), options="systemd.unified_cgroup_hierarchy=0 psi=0"),
+    tests("6.12", "service", *SERVICE, "-k", f"not ({OF_SYSTEMD_ALONE})"),
     Pass(unpacked.ARM64, Guest(unpacked.ARM64), [*PYTEST, *inside("arm64")]),
     tests("6.12", "controller-off", *inside("controller_off"), options="cgroup_disable=memory psi=0"),
 ]
