@@ -12,7 +12,6 @@ from tests.lab.consul import Consul
 from tests.lab.nomad import Cluster
 from tests.lab.prometheus import Prometheus, scrape_config
 from tests.lab.puppet import run_puppet
-from tests.lab.support import IN_GUEST
 
 MARK = "planted"
 COMMANDS = [
@@ -92,9 +91,8 @@ def test_no_output_holds_a_secret(lab, version, provider):
     refused = Allocscope(lab, port=lab.free_port(), env={**environment, "NOMAD_TOKEN": secret("wrong-token")})
 
     commands = [*COMMANDS]
-    if not IN_GUEST:
-        commands.append(["explain", puppet.alloc_id, "--seconds=3", "--output=out.folded"])
-        commands.append(["explain", cluster.client.pid, "--seconds=3", "--json"])
+    commands.append(["explain", puppet.alloc_id, "--seconds=3", "--output=out.folded"])
+    commands.append(["explain", cluster.client.pid, "--seconds=3", "--json"])
     with ThreadPoolExecutor(len(commands)) as pool:
         runs = [pool.submit(lab.run, [ALLOCSCOPE, *each], env=environment, check=False) for each in commands]
         rounds = 0
@@ -105,11 +103,10 @@ def test_no_output_holds_a_secret(lab, version, provider):
     outputs = [run.result().stdout + run.result().stderr for run in runs]
     assert all(outputs) and {run.result().returncode for run in runs} <= {0, 1}, outputs
     assert not any("Traceback" in output for output in outputs)
-    if not IN_GUEST:
-        files = [f"--output=out.{ending}" for ending in ("csv", "html", "json")]
-        report = lab.run([ALLOCSCOPE, "report", "-ph", prometheus.url, *files], env=environment, check=False)
-        assert puppet.job["ID"] in (lab.directory / "out.json").read_text()
-        outputs += [report.stdout, report.stderr, *(file.read_text() for file in lab.directory.glob("out.*"))]
+    files = [f"--output=out.{ending}" for ending in ("csv", "html", "json")]
+    report = lab.run([ALLOCSCOPE, "report", "-ph", prometheus.url, *files], env=environment, check=False)
+    assert puppet.job["ID"] in (lab.directory / "out.json").read_text()
+    outputs += [report.stdout, report.stderr, *(file.read_text() for file in lab.directory.glob("out.*"))]
     for agent in early, refused:
         agent.expect(rounds, "consul_requests_total", route="/v1/agent/services", **puppet.labels)
         outputs += [agent.scrape(level).text for level in ("alloc", "job", "node")]
