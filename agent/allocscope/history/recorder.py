@@ -128,8 +128,7 @@ class Recorder:
         columns: dict[str, Column] = {}
         for metric in metrics.TABLE:
             last_edition, last = self._captured.get(metric.name, (None, {}))
-            # For the other metrics, an edition takes as long as a copy.
-            edition = self._ledger.edition(metric) if metric.owner_labels else object()
+            edition = self._ledger.edition(metric)
             if edition != last_edition:
                 last = {
                     name: _column(series, scale, last.get(name))
