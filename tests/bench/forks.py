@@ -1,6 +1,6 @@
 """What the probes add to a fork, exec and exit, for a host process and for a task.
 
-The programs on the scheduler's tracepoints are attached and detached between turns of a few milliseconds, so
+The programs on their tracepoints are attached and detached between turns of a few milliseconds, so
 that a change in the machine's speed meets all settings alike. Each figure is the median of the differences
 from the same round's turn with nothing attached.
 """
@@ -23,7 +23,8 @@ from tests.lab import flood
 from tests.lab.sandbox import CHECKOUT, Lab
 
 CORE = max(os.sched_getaffinity(0))
-TRACEPOINTS = "tp_btf/sched_process_"
+# A new address space allocates counters for each CPU.
+TRACEPOINTS = ("tp_btf/sched_process_", "raw_tp/percpu_alloc_percpu")
 BATCHES, BATCH = 10, 2
 
 
@@ -31,7 +32,7 @@ def load_programs(loader):
     """By name, every program that a fork, an exec or an exit runs."""
     section_of = ctypes.CDLL("libbpf.so.1").bpf_program__section_name
     section_of.argtypes, section_of.restype = [ctypes.c_void_p], ctypes.c_char_p
-    sources = [path for path in (CHECKOUT / "bpf").glob("*.bpf.c") if TRACEPOINTS in path.read_text()]
+    sources = [path for path in (CHECKOUT / "bpf").glob("*.bpf.c") if TRACEPOINTS[0] in path.read_text()]
     names = dict.fromkeys(["owners", *(path.name.removesuffix(".bpf.c") for path in sources)])
     return {
         f"{name}: {program}": handle

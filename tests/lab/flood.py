@@ -99,8 +99,9 @@ def write_to_null():
 
 
 def write_to_file(*, grows):
-    """A page at a time, buffered, on the file system of the working directory."""
+    """A page at a time, buffered, to a file of 256 KB on the file system of the working directory."""
     descriptor, page = os.open(".", os.O_TMPFILE | os.O_WRONLY), bytes(4096)
+    os.write(descriptor, 64 * page)
     once = (lambda: os.write(descriptor, page)) if grows else (lambda: os.pwrite(descriptor, page, 0))
     weakref.finalize(once, os.close, descriptor)
     return once

@@ -64,13 +64,7 @@ class Loader:
 
     def hook_calls(self, probe: BpfObject) -> None:
         if self._is_handler(probe.name):
-            for program in (each for each in _HANDLER_TABLES if each in probe.programs):
-                table, descriptor = (
-                    self._shared[_HANDLER_TABLES[program]],
-                    U32.pack(probe.program_fd(program)),
-                )
-                if not table.put(U32.pack(_HANDLERS.index(probe.name)), descriptor):
-                    raise UserError(f"the kernel passes no system call to {probe.name}", "use other --hooks")
+            self._install_handlers(probe)
         elif self.hook != "events":
             self._attach_call_programs(probe)
 
@@ -105,6 +99,14 @@ class Loader:
 
     def _is_handler(self, name: str) -> bool:
         return self.hook == "tracepoint" and name in _HANDLERS
+
+    def _install_handlers(self, probe: BpfObject) -> None:
+        slot = U32.pack(_HANDLERS.index(probe.name))
+        for program, table in _HANDLER_TABLES.items():
+            if program not in probe.programs:
+                continue
+            if not self._shared[table].put(slot, U32.pack(probe.program_fd(program))):
+                raise UserError(f"the kernel passes no system call to {probe.name}", "use other --hooks")
 
     def _load(
         self, name: str, configure: Callable[[BpfObject], None], casts: bool, hook_now: bool
