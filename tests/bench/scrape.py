@@ -3,7 +3,8 @@
 Nomad 1.3.14 runs the allocations, ten to a job, because its helpers are small enough for 500. They are `exec`
 tasks, so that each has cgroups of its own. Scrapes come every 15 s and ask for gzip, as Prometheus does. CPU
 is the whole process's, user and kernel, with the readings for its history. The probes' time is the kernel's
-own statistic, which includes the time to take it.
+own statistic, which includes the time to take it. A total is the mean over all its periods, since a median
+would leave out what comes once a minute.
 
 Single scrapes and memory are measured after the totals, a second apart and in turns with process-exporter. By
 then the agent has made verdicts, and its recent readings fill up. Most of these scrapes are not history's
@@ -12,6 +13,7 @@ reading for their 10 s, so history counts in the totals and hardly in a scrape's
 
 import argparse
 import gzip
+import statistics
 import subprocess
 import sys
 import time
@@ -28,6 +30,8 @@ from tests.lab.sandbox import CHECKOUT, Lab
 
 SCRAPE_SECONDS = 15
 SINGLE_SCRAPES = 15
+# A new agent judges three times in this time, and from then on once a minute.
+WARMING_PERIODS = 3
 HEADING = ("Measure", "allocscope", "Peer", "Its figure", "Ratio")
 PUBLISH = "telemetry { prometheus_metrics = true  publish_allocation_metrics = true }"
 
@@ -108,8 +112,10 @@ def compare(lab, agent, allocations, periods):
             *(partial(cpu_seconds, each.pid) for each in services),
             partial(measure.bpf_seconds, agent.pid),
         ]
+        core_percent(lab, urls, costs, WARMING_PERIODS)
         with measure.bpf_statistics():
-            in_process, exporter_total, cadvisor_total, in_probes = core_percent(lab, urls, costs, periods)
+            shares = core_percent(lab, urls, costs, periods)
+        in_process, exporter_total, cadvisor_total, in_probes = ([statistics.fmean(each)] for each in shares)
         ours, theirs, rss = [], [], []
         for _ in range(SINGLE_SCRAPES):
             time.sleep(1)
