@@ -19,7 +19,7 @@ _APART = (
 )
 _ADVICE = {
     "syncs": Advice(
-        "Most of the culprit's load is syncs, and each of them has to wait for the disk.",
+        "The culprit keeps syncing, and each sync has to wait for the disk.",
         f"Make it sync less often, by gathering its writes. {_APART}",
     ),
     "writes": Advice(
