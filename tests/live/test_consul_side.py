@@ -30,9 +30,10 @@ REFUSAL = (
 )
 ONE_CALL = r"""
 import socket, ssl, sys
+context = ssl._create_unverified_context()
 consul = socket.create_connection(("127.0.0.1", 8501))
 if sys.argv[1]:
-    consul = ssl._create_unverified_context().wrap_socket(consul)
+    consul = context.wrap_socket(consul)
 consul.send(b"GET /v1/agent/self HTTP/1.1\r\nHost: consul\r\n\r\n")
 while consul.recv(999):
     pass
@@ -333,15 +334,16 @@ def test_a_later_consul_refuses_with_a_429(lab, tls):
     StandIn(lab)
     agent, puppet = Allocscope(lab), spawn_puppet(lab)
     program = lab.directory / puppet.labels["process"]
+    # Only a prompt answer is a refusal, so the keys are made before the call.
+    certificates = Certificates(lab.make_directory("tls"))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificates.cert, certificates.key)
     with lab.network(), lender.borrow("127.0.0.1", 8501) as listener:
         listener.setsockopt(socket.SOL_TCP, socket.TCP_NODELAY, 1)  # as Go does
         for reply in REFUSAL, REFUSAL.replace(b"429", b"200") + b"!":
             puppet.execute(argv=[program, "-c", ONE_CALL, "wrap" * tls], wait=False)
             server = listener.accept()[0]
             if tls:
-                certificates = Certificates(lab.make_directory("tls"))
-                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-                context.load_cert_chain(certificates.cert, certificates.key)
                 server = context.wrap_socket(server, server_side=True)
             with server:
                 server.recv(999)

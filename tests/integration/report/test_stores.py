@@ -18,7 +18,6 @@ TIMES = scrapes(2 * HOUR, every=2 * MINUTE)
 ELAPSED = TIMES - TIMES[0]
 SHORT = ("-d1h", "-d7d", "-d30d", "--min-history=1h")
 CLASHES = ["role", "task", "alloc_id", "process", "namespace", "nomad_job", "task_group", "node_id", "host"]
-NOW = int(time.time())
 
 
 def clean_history():
@@ -54,7 +53,13 @@ def with_target_label(labels, name, value="of-the-target"):
 
 
 @pytest.fixture(scope="module")
-def fleet(module_lab):
+def now():
+    """A constant would be taken when the tests are collected, which can be long ago."""
+    return int(time.time())
+
+
+@pytest.fixture(scope="module")
+def fleet(module_lab, now):
     fleet = Fleet(module_lab)
     fleet.job("starved", task(cpu=5000))
     for name in ("ours", "old", "nomads", "percent"):
@@ -97,7 +102,7 @@ def fleet(module_lab):
             {"cluster": "a", "host": NODE["Name"]},
             {"cluster": "b", "host": NODE["Name"]},
         ),
-        ("unlabelled-now", NOW - END, {"host": NODE["Name"]}, {}),
+        ("unlabelled-now", now - END, {"host": NODE["Name"]}, {}),
         ("unlabelled", 0, {"host": NODE["Name"]}, {}),
         ("same-hosts", 0, {"cluster": "a", "host": NODE["Name"]}, {"cluster": "b", "host": NODE["Name"]}),
         ("no-hosts", 0, {"cluster": "a"}, {"cluster": "b"}),
@@ -154,14 +159,15 @@ def test_no_missing_series_lowers_a_recommendation_without_a_stated_reason(fleet
 
 
 @pytest.mark.parametrize(
-    ("name", "end", "note"),
+    ("name", "is_recent", "note"),
     [
-        ("labelled", END, 'cluster="b" marks another cluster'),
-        ("same-hosts-known", END, 'cluster="b" marks'),
-        ("unlabelled-now", NOW, "this Nomad does not have"),
+        ("labelled", False, 'cluster="b" marks another cluster'),
+        ("same-hosts-known", False, 'cluster="b" marks'),
+        ("unlabelled-now", True, "this Nomad does not have"),
     ],
 )
-def test_another_clusters_job_of_the_same_name_is_left_out(fleet, name, end, note):
+def test_another_clusters_job_of_the_same_name_is_left_out(fleet, now, name, is_recent, note):
+    end = now if is_recent else END
     result = fleet.report("--job=shared", f"--prometheus-label=env={name}", f"--end={end}", *SHORT)
     row = result.rows[key_of("shared")]
     assert (row["Container Count"], row["Recommended"]) == (2, 120)
