@@ -111,9 +111,9 @@ def test_troubles_are_drawn_well_and_every_link_leads_somewhere(troubled, name, 
 def test_a_real_trouble_has_the_findings_of_diagnose_and_the_culprits_of_harm_come_first(casebook, scene):
     findings = book.Answer(book.recorded(scene, "troubled")).findings
     assert_drawn_well(casebook.show("node", node=scene))
-    assert set(cells(casebook, WRONG, "Finding", "Severity")) == {
-        (kind, finding["severity"]) for kind, finding in findings.items()
-    }
+    # A kind's first row is its gravest. A later one may be of a job that does no harm.
+    first_rows = dict(reversed(cells(casebook, WRONG, "Finding", "Severity")))
+    assert first_rows == {kind: finding["severity"] for kind, finding in findings.items()}
     harm = [finding for finding in findings.values() if finding["severity"] != "info"]
     if blamed := {culprit["nomad_job"] or "" for finding in harm for culprit in finding["culprits"]}:
         assert casebook.panel("The culprits' allocations and PIDs").rows[0].get("Job", "") in blamed
