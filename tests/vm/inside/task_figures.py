@@ -9,10 +9,11 @@ from tests.lab import cgroups, programs, shell_task, truth
 from tests.lab.support import SLOWDOWN
 
 SENT_BYTES = 30_000
-# Prints the shell's CPU time in nanoseconds, before and after.
+# Notes the shell's CPU time in nanoseconds, before and after. It goes to a file, because Nomad's Docker
+# driver can lose the last output of a command.
 SPIN = """
 read before rest < /proc/$$/schedstat; n=0; while [ $n -lt 30000 ]; do n=$((n+1)); done
-read after rest < /proc/$$/schedstat; echo $before $after
+read after rest < /proc/$$/schedstat; echo $before $after > "$NOMAD_TASK_DIR/spun"
 """
 
 
@@ -46,7 +47,8 @@ def assert_alloc_exec_is_beside_the_task(task):
     assert not task.agent.scrape().select("task_execs_total", **task.labels)
     used = _seconds_around(task)
     command = ["alloc", "exec", "-i=false", task.labels["alloc_id"], "/bin/busybox", "sh", "-c", SPIN]
-    before, after = map(int, task.agent.lab.run([programs.nomad(), *command]).stdout.split())
+    task.agent.lab.run([programs.nomad(), *command])
+    before, after = map(int, (task.local / "spun").read_text().split())
     scrape = task.agent.expect(1, "task_execs_total", **task.labels)
     served = task.value(scrape, "task_exec_cpu_seconds_total")
     assert (after - before) / 1e9 <= served <= 1.05 * (_seconds_around(task) - used) + 0.02
