@@ -81,18 +81,17 @@ def test_cpu_and_wait_lie_between_two_readings_of_schedstat(host, spinner):
 
 def test_all_owners_together_are_within_three_percent_of_the_machines_busy_time(host):
     def read():
+        """The kernel times idleness. Its busy columns only count ticks, which a starved guest misses."""
         scrape = host.agent.scrape()
-        user, nice, system, _idle, _iowait, irq, softirq = map(
-            int, Path("/proc/stat").read_text().split()[1:8]
-        )
-        busy = (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+        idle, iowait, _irq, _softirq, steal = map(int, Path("/proc/stat").read_text().split()[4:9])
+        busy = time.monotonic() * os.cpu_count() - (idle + iowait + steal) / os.sysconf("SC_CLK_TCK")
         return busy, scrape.sum("node_cpu_seconds_total")
 
     puppet = run_puppet(host.cluster)
     busy_before, charged_before = read()
 
     def check_a_longer_window():
-        """/proc/stat only samples, so its error shrinks as the window grows."""
+        """The two readings are not simultaneous, which matters less as the window grows."""
         puppet.fork_children(count=int(100 * SLOWDOWN**0.5), seconds=0.05, at_once=2)
         busy, charged = read()
         assert charged - charged_before == pytest.approx(busy - busy_before, rel=0.03)
