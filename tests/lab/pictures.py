@@ -26,7 +26,7 @@ def main():
             for name, chosen in (
                 ("fleet", {}),
                 ("node", {}),
-                ("job", {"nomad_job": demo.jobs["proc-scans"]["ID"]}),
+                ("job", {"nomad_job": demo.jobs["cpu-starved"]["ID"]}),
             ):
                 assert_drawn_well(screen.show(name, **chosen), whole_cells=False)
                 screen.photograph(CHECKOUT / f"docs/{name}.png")
