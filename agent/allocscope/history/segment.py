@@ -1,5 +1,6 @@
 """Reads a segment: forwards from a key, and backwards to it from where damage ends."""
 
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, islice, repeat
@@ -59,6 +60,8 @@ class Segment:
         }
         if len(self.metrics) > MAX_METRICS:
             raise Damaged(f"a segment has more than {MAX_METRICS} metrics")
+        # Guards what follows, since `top` draws one window while another thread reads the next.
+        self._lock = threading.Lock()
         self._job_sums = JobSums(1)
         self._converted: dict[str, tuple[list[Column], Column]] = {}
         self._worked_out: dict[str, dict[int, Column]] = {}
@@ -70,10 +73,11 @@ class Segment:
                 yield Reading(time / 1000, steady_time / 1000, _Columns(self, run, index))
 
     def column(self, name: str, run: _Run, index: int) -> Column:
-        sources = [self._stored(each, run, index) for each in sources_of(name)]
-        if name not in self._converted or not all(map(is_, sources, self._converted[name][0])):
-            self._converted[name] = sources, self._job_sums.convert(name, sources)
-        return self._converted[name][1]
+        with self._lock:
+            sources = [self._stored(each, run, index) for each in sources_of(name)]
+            if name not in self._converted or not all(map(is_, sources, self._converted[name][0])):
+                self._converted[name] = sources, self._job_sums.convert(name, sources)
+            return self._converted[name][1]
 
     def _frames(self, data: bytes) -> Iterator[Frame]:
         for content in islice(frames.unpack(data), MAX_FRAMES):

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 from allocscope.commands import past, snapshot, source
 from allocscope.history import recorder
+from allocscope.history.archive import Archive
 from allocscope.model import metrics
 from allocscope.model.moments import parse_moment
 from allocscope.net.credentials import basic_authorization
@@ -38,6 +40,22 @@ def test_a_past_window_names_the_allocation_and_the_pid(night, command):
     assert (status, culprit["alloc_id"], culprit["pid"]) == (1, poller.id, poller.pids[poller.task])
     assert minutes_of(document) == pytest.approx([31 + 5 / 6, 33])
     assert command("diagnose", "--history.dir", directory, "--at", minute(40))[0] == 0
+
+
+def test_threads_that_share_an_archive_read_what_one_thread_reads(night):
+    """`top` draws one window while it fetches the next."""
+    readings = list(Archive.in_directory(night[0]).readings(minute(31), minute(35)))
+
+    def cpu(reading):
+        return reading.sample().series["allocscope_job_cpu_seconds_total"]
+
+    alone, usual = list(map(cpu, readings)), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(cpu, readings * 200)) == alone * 200
+    finally:
+        sys.setswitchinterval(usual)
 
 
 @pytest.mark.parametrize(("since", "at"), [(0, 119), (22, 40)], ids=["recorded verdicts", "judged anew"])
