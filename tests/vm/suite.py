@@ -15,7 +15,8 @@ from tests.vm import guest, image
 from tests.vm.passes import PASSES, SMOKE
 
 RESULTS = image.CHECKOUT / "build/vm"
-TIMEOUT_SECONDS = 30 * 60
+# Only to end a guest that hangs. On a slow or busy machine the longest pass needs over half of this.
+TIMEOUT_SECONDS = 60 * 60
 
 
 def fetch_programs(passes):
