@@ -162,7 +162,9 @@ def assert_major_faults_are_those_of_proc(task):
 
 def assert_a_spike_between_readings_is_kept(task):
     level = task.value(task.agent.scrape(), "task_memory_unreclaimable_bytes")
-    task.run("$b dd if=/dev/zero of=/dev/null bs=64M count=1")
+    # A reading during the spike takes pages that are charged, but not yet in memory.stat, for reclaimable.
+    with task.agent.paused():
+        task.run("$b dd if=/dev/zero of=/dev/null bs=64M count=1")
 
     def check(scrape):
         assert task.value(scrape, "task_memory_unreclaimable_bytes") == pytest.approx(level, abs=2 * MB)
