@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.lab import cgroups, programs, shell_task, truth
-from tests.lab.support import SLOWDOWN
+from tests.lab.support import SLOWDOWN, wait_for
 
 SENT_BYTES = 30_000
-# Notes the shell's CPU time in nanoseconds, before and after. It goes to a file, because Nomad's Docker
-# driver can lose the last output of a command.
+# Notes the shell's CPU time in nanoseconds, before and after. It goes to a file, because with Docker
+# `alloc exec` can return while the command still runs.
 SPIN = """
 read before rest < /proc/$$/schedstat; n=0; while [ $n -lt 30000 ]; do n=$((n+1)); done
 read after rest < /proc/$$/schedstat; echo $before $after > "$NOMAD_TASK_DIR/spun"
@@ -48,10 +48,15 @@ def assert_alloc_exec_is_beside_the_task(task):
     used = _seconds_around(task)
     command = ["alloc", "exec", "-i=false", task.labels["alloc_id"], "/bin/busybox", "sh", "-c", SPIN]
     task.agent.lab.run([programs.nomad(), *command])
-    before, after = map(int, (task.local / "spun").read_text().split())
-    scrape = task.agent.expect(1, "task_execs_total", **task.labels)
-    served = task.value(scrape, "task_exec_cpu_seconds_total")
-    assert (after - before) / 1e9 <= served <= 1.05 * (_seconds_around(task) - used) + 0.02
+    spun = task.local / "spun"
+    before, after = map(int, wait_for(lambda: spun.exists() and spun.read_text().split(), "the spin to end"))
+
+    def check(scrape):
+        assert scrape.sum("task_execs_total", **task.labels) == 1
+        served = task.value(scrape, "task_exec_cpu_seconds_total")
+        assert (after - before) / 1e9 <= served <= 1.05 * (_seconds_around(task) - used) + 0.02
+
+    task.agent.eventually(check)
 
 
 CHECKS = (*shell_task.CHECKS, assert_tcp_bytes_are_the_peers, assert_alloc_exec_is_beside_the_task)
