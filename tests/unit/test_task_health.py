@@ -118,6 +118,29 @@ def test_a_peak_leaves_out_cache_and_fades():
     assert memory.values(5, 1000) == (None,) * 6
 
 
+@pytest.mark.parametrize(
+    ("v1_mounts", "v2_controllers", "charge_file"),
+    [([], "memory", "memory.current"), (["memory"], "cpu", "memory.usage_in_bytes")],
+)
+@pytest.mark.parametrize(
+    ("held", "charge"),
+    [(80, 110), (10, 40), (40, 50), (None, None)],
+    ids=["still-held", "freed", "being-freed", "cgroup-gone"],
+)
+def test_a_spike_that_ends_during_a_reading_is_kept(
+    tmp_path, v1_mounts, v2_controllers, charge_file, held, charge
+):
+    """The probe saw 80 held, beside 20 of cache and 10 of the kernel's that it can drop."""
+    found, memory = hierarchies(tmp_path, v1_mounts, v2_controllers, ""), TaskMemory()
+    memory.observe(MemoryUse(10, 20, 0, 10, 0), usage=40, watermark=40)
+    if held:
+        stat = f"anon {held}\nshmem 0\nactive_anon {held}\nactive_file 20\ninactive_file 0\n"
+        (tmp_path / "memory.stat").write_text(stat)
+        (tmp_path / charge_file).write_text(f"{charge}\n")
+    memory.read(found, str(tmp_path), usage=110, watermark=110)
+    assert memory.peak == 80
+
+
 def test_a_measured_zero_is_served_and_what_has_ended_is_not():
     ledger = Ledger()
     ledger.place({ALLOC: Job("default", "shop", "web"), OTHER: Job("default", "shop", "web")})

@@ -62,6 +62,11 @@ class Hierarchies:
     def is_v2(self) -> bool:
         return bool({"cpu", "memory"} & set(self._on_v2))
 
+    def read_charge(self, directory: str) -> int:
+        """All that a memory cgroup is charged with now, in bytes. 0 if it has gone."""
+        name = "memory.current" if "memory" in self._on_v2 else "memory.usage_in_bytes"
+        return int(read_small_file(f"{directory}/{name}") or 0)
+
     def paths_of(self, pid: int) -> dict[str, str]:
         """A process's cgroup for each mounted controller, below that controller's mount."""
         paths = {}

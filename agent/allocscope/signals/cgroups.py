@@ -53,10 +53,18 @@ class TaskMemory:
         self.use: MemoryUse | None = None
         self.peak = self.earlier_peak = self.watermark = self.reclaimable = 0
 
+    def read(self, hierarchies: Hierarchies, directory: str, usage: int, watermark: int) -> None:
+        """Observe the cgroup's files, a moment after the probe saw `usage` and `watermark`."""
+        use = read_memory_use(directory)
+        if watermark > self.watermark:
+            # What the task has freed in that moment would pass for cache, and hide the spike.
+            usage = min(usage, hierarchies.read_charge(directory))
+        self.observe(use, usage, watermark)
+
     def observe(self, use: MemoryUse | None, usage: int, watermark: int) -> None:
         """`usage` is the cgroup's whole charge, and `watermark` the highest ever. No `use`: it has ended."""
         unreclaimable = use.unreclaimable if use else 0
-        reclaimable = max(0, usage - unreclaimable)
+        reclaimable = max(use.cache if use else 0, usage - unreclaimable)
         self.peak = max(self.peak, unreclaimable)
         # A new record shows even a spike between two looks. It includes the cache of that moment.
         if watermark > self.watermark:
@@ -224,8 +232,11 @@ class Cgroups(Signal):
         if watch.memory_id != before.memory_id:
             task.memory.watermark = watch.watermark * mmap.PAGESIZE if older else 0
             task.memory.reclaimable = 0
-        use = read_memory_use(task.directory) if watch.populated and task.directory else None
-        task.memory.observe(use, watch.usage * mmap.PAGESIZE, watch.watermark * mmap.PAGESIZE)
+        usage, watermark = watch.usage * mmap.PAGESIZE, watch.watermark * mmap.PAGESIZE
+        if watch.populated and task.directory:
+            task.memory.read(self._hierarchies, task.directory, usage, watermark)
+        else:
+            task.memory.observe(None, usage, watermark)
         if watch.has_quota:
             start = before if before.cpu_id == watch.cpu_id else watch if older else Watch()
             for field, metric in _THROTTLING.items():
