@@ -60,7 +60,6 @@ def used_megahertz(window: Lookback, by: str = ALLOCATION) -> str:
     cores = f"({everywhere} and on (alloc_id) {owners.allocations(JOB, window)})"
     # A host whose clients differ in their clock gives one for each allocation.
     clocks = window.gauge(JOB.plain(metrics.ALLOC_CORE_HERTZ))
-    clocks = window.gauge(JOB.plain(metrics.ALLOC_CORE_HERTZ))
     own_clock = f"{cores} * on ({TARGET}, alloc_id) group_left () {clocks}"
     return f"{JOB.total(f'{JOB.hertz(cores, window)} or {own_clock}', by)} / 1e6"
 
