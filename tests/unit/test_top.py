@@ -103,6 +103,16 @@ def test_a_probe_that_is_down_shows_as_unknown():
     assert summary(window)[-1] == "Unknown (?): the fsync probe is down"
 
 
+def test_zombies_are_unknown_where_processes_are_not_counted():
+    host = Host()
+    counted, uncounted = host.allocate("web"), host.allocate("api")
+    host.gauges[metrics.PROCESSES] = {counted.task: 1}
+    with host.window() as window:
+        host.use_cpu(counted.task, 1)
+    zombies = {row["alloc_id"]: row["zombie_processes"] for row in table_of(window) if row["role"] == "task"}
+    assert zombies == {counted.id: 0, uncounted.id: None}
+
+
 def test_a_task_that_is_not_measured_is_not_idle():
     host = Host()
     seen, unseen = host.allocate("web"), host.allocate("web", "machine", running=False)

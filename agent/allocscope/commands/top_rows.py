@@ -187,8 +187,9 @@ class _Sums:
         window = self._window
         levels = {name: served(window, metric) for name, metric in LEVELS.items()}
         levels["memory_used_bytes"] = {} if any(map(window.unknown, OWN_MEMORY)) else memory_used(window)
-        zeros = dict.fromkeys(self._alive, 0.0)
         for name, metric in SPARSE_LEVELS.items():
+            # Zombies are looked for only where processes are counted.
+            zeros = dict.fromkeys(levels["processes"] if metric is metrics.ZOMBIES else self._alive, 0.0)
             levels[name] = {} if window.unknown(metric) else zeros | window.now(metric).by_owner()
         for name, values in levels.items():
             self._add(name, values)
