@@ -55,6 +55,7 @@ def lay_out(wheel: Path, root: Path, prefix: Path, scratch: Path) -> Path:
     write(root / SETTINGS, (CHECKOUT / "systemd/allocscope.env").read_text())
     for pattern, directory in (
         ("docs/*.md", "doc/allocscope"),
+        ("systemd/allocscope.env", "allocscope"),
         ("dashboards/grafana/*.json", "allocscope/grafana"),
         ("dashboards/provisioning/*.yaml", "allocscope/provisioning"),
         ("dashboards/prometheus/*.yaml", "allocscope/prometheus"),
@@ -101,6 +102,8 @@ def pack_rpm(root: Path, facts: dict[str, str], output: Path, scratch: Path) -> 
 
 
 def pack_deb(root: Path, facts: dict[str, str], output: Path) -> Path:
+    # postinst makes it.
+    (root / SETTINGS).unlink()
     kibibytes = run("du", "-sk", "--apparent-size", root).split()[0]
     for source in (HERE / "deb").iterdir():
         text = filled(source, {**facts, "kibibytes": kibibytes})

@@ -88,7 +88,7 @@ def unpacked(packages):
 def test_both_packages_hold_the_same_files_with_dashboards_and_rules(packages, unpacked):
     listing = run("rpm", "-qp", "--queryformat=[%{FILEMODES:perms} %{FILENAMES}\n]", only(packages, "*.rpm"))
     entries = [line.split(" /", 1) for line in listing.splitlines()]
-    assert {name for mode, name in entries if mode[0] != "d"} == files(unpacked)
+    assert {name for mode, name in entries if mode[0] != "d"} == files(unpacked) | {SETTINGS}
     assert {mode for mode, _ in entries} <= {"drwxr-xr-x", "-rwxr-xr-x", "-rw-r--r--", "lrwxrwxrwx"}
     dashboards = {name for name in files(CHECKOUT / "dashboards") if name.endswith((".json", ".yaml"))}
     assert "prometheus/alerts.yaml" in dashboards
@@ -96,6 +96,11 @@ def test_both_packages_hold_the_same_files_with_dashboards_and_rules(packages, u
     assert all(path.stat().st_size < 25e6 for path in packages.glob("allocscope*"))
     # Nomad refuses to unpack more files than this.
     assert len(files(unpacked / "usr/lib/allocscope")) < 4096
+
+
+def test_dpkg_has_no_file_to_ask_about_in_an_upgrade(packages):
+    run("dpkg-deb", "--control", only(packages, "*.deb"), packages / "control")
+    assert files(packages / "control") == {"control", "postinst", "prerm", "postrm"}
 
 
 def test_the_runtime_has_every_module_that_the_commands_import(unpacked):
@@ -273,6 +278,18 @@ def test_pip_gives_an_agent_that_runs_outside_the_checkout(lab, source):
     assert agent.stop() == 0
 
 
+def build_deb_whose_settings_are_a_conffile(tree, path):
+    """As those of 0.1.0 are."""
+    for name, text in {
+        "DEBIAN/control": "Package: allocscope\nVersion: 0.1.0\nArchitecture: all\n",
+        "DEBIAN/conffiles": f"/{SETTINGS}\n",
+        SETTINGS: "# Another template.\n",
+    }.items():
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        (tree / name).write_text(text)
+    run("dpkg-deb", "--build", tree, path)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "install", "remove"),
@@ -295,6 +312,7 @@ def test_install_upgrade_and_removal_in_a_chroot(lab, packages, pattern, install
     assert not inside("ls /usr/bin/python3* /usr/lib/*/libbpf* 2>/dev/null || true")
     assert "allocscope 0" in inside(f"{install} {first}; allocscope --version")
     assert (root / ENABLED).is_symlink()
+    assert (root / SETTINGS).read_text() == (CHECKOUT / "systemd/allocscope.env").read_text()
     (root / SETTINGS).write_text("MINE=1\n")
     inside(f"systemctl disable allocscope; {install} {second}; allocscope --version")
     assert (root / SETTINGS).read_text() == "MINE=1\n"
@@ -306,3 +324,9 @@ def test_install_upgrade_and_removal_in_a_chroot(lab, packages, pattern, install
     left = inside("find /etc /usr /var -name '*allocscope*' ! -type d").split()
     assert left == ([f"/{SETTINGS}.rpmsave"] if pattern == "*.rpm" else [])
     assert not (root / "usr/lib/allocscope").exists()
+    if pattern == "*.deb":
+        build_deb_whose_settings_are_a_conffile(lab.directory / "older", root / "older.deb")
+        inside(f"{install} older.deb; echo MINE=2 >/{SETTINGS}; {install} {second} </dev/null")
+        assert (root / SETTINGS).read_text() == "MINE=2\n"
+        inside(f"{remove} allocscope")
+        assert not (root / SETTINGS).parent.exists()
