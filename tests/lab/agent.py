@@ -57,6 +57,11 @@ class Scrape:
             sums[values[0] if len(keys) == 1 else values] += sample.value
         return dict(sums)
 
+    def dropped(self):
+        """The losses by table, but for `hook_runs`: an interrupt can always make the kernel skip a probe."""
+        counts = self.by("dropped_total", "table")
+        return {table: count for table, count in counts.items() if count and table != "hook_runs"}
+
     def pids(self, **labels):
         return {int(sample.labels["pid"]) for sample in self.select("process_info", **labels)}
 

@@ -30,7 +30,7 @@ class Host:
                 0,
             )
             self.agent.expect({puppet.job["ID"]: 1}, "alloc_info", "nomad_job", alloc_id=puppet.alloc_id)
-        assert not any(self.agent.scrape().by("dropped_total", "table").values())
+        assert not self.agent.scrape().dropped()
         assert "Traceback" not in self.agent.log()
 
     def assert_commits_exact(self, to_earlier_files=0):

@@ -74,7 +74,7 @@ def test_templates_and_artifacts_by_task(lab, version, sandbox):
     assert scrape.sum("tcp_received_bytes_total", role="agent", task="fetches") > 200_000
     assert (scrape.sum("cpu_seconds_total", role="agent", task="busy.1") > 0) == sandbox
     assert scrape.by("task_template_consul_calls", "task") == {"busy.1": 1, "calm": 3}
-    assert OTHER_ID not in scrape.text and not any(scrape.by("dropped_total", "table").values())
+    assert OTHER_ID not in scrape.text and not scrape.dropped()
 
     # The agent's other connections to Consul come and go.
     wait_for(lambda: connections_to_consul(lab) in range(4, 8), "the queries")

@@ -53,10 +53,6 @@ def expect_watched(agent, names):
     eventually(check)
 
 
-def dropped(scrape):
-    return {table for table, count in scrape.by("dropped_total", "table").items() if count} - {"hook_runs"}
-
-
 def checked(lab, name):
     report = json.loads(lab.run([ALLOCSCOPE, "check", "--json"], check=False).stdout)
     return next(each["detail"] for each in report["checks"] if each["name"] == name)
@@ -89,7 +85,7 @@ def test_the_programs_follow_consul_and_hold_no_cgroup(lab):
     consul.restart()
     caller.puppet.connect()
     caller.request(LEADER, times=3)
-    assert not dropped(caller.assert_matches(agent))
+    assert not caller.assert_matches(agent).dropped()
     expect_watched(agent, OWN)
     consul.stop()
     expect_watched(agent, set())
@@ -174,7 +170,7 @@ def test_a_consul_on_another_host_is_watched_at_the_root(lab):
         scrape = caller.assert_matches(agent)
         assert scrape.sum("consul_connections", **caller.puppet.labels) == 1
         assert scrape.sum("consul_connections_opened_total", **caller.puppet.labels) == 1
-    assert not dropped(scrape)
+    assert not scrape.dropped()
     assert "every packet on this host pays" in checked(lab, "Consul's cgroup")
 
 
@@ -195,7 +191,7 @@ def test_the_first_calls_to_an_unannounced_consul_on_another_host_count(lab, the
     (first if then == "goes on" else new_caller(lab, host=router.FRONT)).request(LEADER)
     scrape = first.assert_matches(agent)
     assert scrape.sum("consul_connections_opened_total", **first.puppet.labels) == 1
-    assert not dropped(scrape)
+    assert not scrape.dropped()
 
 
 def test_a_consul_on_another_host_refuses_and_has_older_connections(lab):
@@ -226,7 +222,7 @@ def test_the_first_call_to_the_consul_in_nomads_configuration_counts(lab):
 
     scrape = agent.eventually(check)
     assert "consul_held_connections" in scrape.by("unmeasured_info", "metric")
-    assert not dropped(scrape)
+    assert not scrape.dropped()
 
 
 def test_a_consul_outside_our_cgroup_namespace_is_counted_at_the_callers(lab):
@@ -359,7 +355,7 @@ def test_two_floods_of_brief_connections_lose_nothing(lab):
     assert scrape.by("consul_requests_total", "code", process="flood") == {"200": 2 * count}
     assert scrape.sum("consul_connections_opened_total", process="flood") == 2 * count
     assert scrape.sum("consul_refused_connections_total") == scrape.sum("consul_held_connections") == 0
-    assert not dropped(scrape)
+    assert not scrape.dropped()
 
 
 def test_a_request_that_waits_for_room_in_the_backlog(lab):

@@ -49,7 +49,7 @@ def test_a_walk_that_meets_a_new_child_loses_nothing(lab):
     walker.stdout.readline()
     executor, _ = start_executor(lab)
     executor.fork_children(count=int(100 / SLOWDOWN) * 20, at_once=20)
-    assert walker.communicate("\n")[0].strip() in ("set()", "{'hook_runs'}")
+    assert walker.communicate("\n")[0].strip() == "set()"
 
 
 def test_brief_command_names_make_no_series_unless_they_add_up(lab):
@@ -68,4 +68,4 @@ def test_brief_command_names_make_no_series_unless_they_add_up(lab):
     assert {"frequent", "other"} <= used.keys()
     assert used.keys().isdisjoint(names)
     assert sum(used.values()) > 0.99 * scrape.sum("node_cpu_seconds_total", role="host")
-    assert not any(scrape.by("dropped_total", "table").values())
+    assert not scrape.dropped()

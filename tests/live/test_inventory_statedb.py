@@ -69,7 +69,7 @@ def test_job_totals_are_exact_when_the_client_deletes_each_allocation_as_it_ends
     expected = {job["ID"]: 1 for job in singles} | {"many": 15}
     agent.expect(expected, "job_task_starts_total", "nomad_job")
     scrape = agent.expect({"live": 1, "terminal": 0}, "allocations", "state")
-    assert not any(scrape.by("dropped_total", "table").values())
+    assert not scrape.dropped()
     agent.expect(1, "node_task_measured")
     [line] = [line for line in agent.log().splitlines() if "node:read" in line]
     assert "allocscope.policy.hcl" in line

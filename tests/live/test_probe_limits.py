@@ -24,10 +24,6 @@ raise SystemExit(cli.main())
 """
 
 
-def dropped(scrape):
-    return {table: count for table, count in scrape.by("dropped_total", "table").items() if count}
-
-
 @pytest.mark.parametrize("hook", ["auto", pytest.param("tracepoint", marks=pytest.mark.slow)])
 def test_two_floods_of_each_probe_lose_nothing_while_scraped(lab, hook):
     StandIn(lab)
@@ -42,7 +38,7 @@ def test_two_floods_of_each_probe_lose_nothing_while_scraped(lab, hook):
     assert scrape.sum("consul_request_bytes_total", process="flood") == scrape.sum(
         "consul_requests_total", process="flood"
     ) * len(flood.REQUEST)
-    assert dropped(scrape).keys() <= {"hook_runs"}
+    assert not scrape.dropped()
 
 
 @pytest.mark.parametrize("older", [False, True], ids=["new", "older-than-allocscope"])
@@ -92,7 +88,7 @@ def test_what_does_not_fit_a_table_still_counts_by_role(lab):
         scrape = agent.expect(50, f"node_{counter}", role="task")
         assert scrape.select(counter, role="task") == []
     assert scrape.sum("node_cpu_seconds_total", role="task") > 0
-    assert dropped(scrape).keys() >= {"consul", "fsync", "procscan", "usage"}
+    assert scrape.dropped().keys() >= {"consul", "fsync", "procscan", "usage"}
 
 
 def test_host_processes_past_the_bound_on_names_are_other(lab):
@@ -105,7 +101,7 @@ def test_host_processes_past_the_bound_on_names_are_other(lab):
     named = sum(count for name, count in scans.items() if name.startswith("name-"))
     assert 300 < named < 512
     assert named + scans["other"] >= 600
-    assert "host_names" in dropped(scrape)
+    assert "host_names" in scrape.dropped()
 
 
 def test_task_whose_announcement_was_lost_is_named_later(lab):
@@ -123,7 +119,7 @@ def test_task_whose_announcement_was_lost_is_named_later(lab):
         "logmon": 1,
         "task": 1,
     }
-    assert "births" in dropped(scrape)
+    assert "births" in scrape.dropped()
 
 
 def test_programs_that_only_say_agent_or_executor_stay_host_processes(lab):

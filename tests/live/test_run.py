@@ -48,7 +48,7 @@ def test_pages_on_a_host_without_nomad(lab):
     scrape = Scrape(gzip.decompress(compressed).decode())
     assert scrape.value("build_info") == 1
     assert probes_up(agent) == dict.fromkeys(KERNEL_PROBES, 1)
-    assert scrape.sum("dropped_total") == 0
+    assert not scrape.dropped()
     rss = int(truth.status(agent.pid)["VmRSS"]) * 1024
     assert scrape.value("process_resident_memory_bytes") == pytest.approx(rss, rel=0.2)
     for path, status in ("/metrics?level=everything", 400), ("/nothing", 404):

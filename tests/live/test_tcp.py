@@ -84,7 +84,7 @@ def test_older_connections_count_from_the_start_of_allocscope(host):
     since = totals(on_older + puppet.request(name="new", path="/v1/agent/self"))
     expect_bytes(later, puppet.labels, *since)
     scrape = expect_bytes(later, puppet.labels, *since, to_nomad=True)
-    assert not any(scrape.by("dropped_total", "table").values())
+    assert not scrape.dropped()
     later.stop()
 
 

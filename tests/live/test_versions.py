@@ -45,7 +45,7 @@ def test_names_and_counts(lab, version, setup):
         assert scrape.sum("statedb_commits_total") == (
             0 if setup == "dev" else truth.commits(cluster.state_db)
         )
-        assert not any(scrape.by("dropped_total", "table").values())
+        assert not scrape.dropped()
 
     agent.eventually(check)
     assert "Traceback" not in agent.log()

@@ -41,5 +41,5 @@ def test_known_load(setting, hook):
             puppet.usage()["cpu"], rel=0.1
         )
         assert 50 << 20 < scrape.sum("memory_anon_bytes", **puppet.labels) < 70 << 20
-        assert not any(scrape.by("dropped_total", "table").values())
+        assert not scrape.dropped()
         sh("umount", *volumes.values())

@@ -51,7 +51,7 @@ def test_what_is_missing_is_said(tasks):
         assert "memory controller" in "".join(scrape.by("unmeasured_info", "reason", metric=name))
     assert hooks.is_left_out(scrape, "host_pressure_seconds_total")
     assert scrape.by("probe_up", "probe") == dict.fromkeys(PROBES, 1)
-    assert not any(scrape.by("dropped_total", "table").values())
+    assert not scrape.dropped()
     assert "Traceback" not in agent.log()
 
 

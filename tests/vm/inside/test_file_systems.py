@@ -81,7 +81,7 @@ def test_counts_are_exact(site, hook):
         assert scrape.sum("statedb_commits_total") == commits > 0
         assert scrape.sum("fsyncs_total", role="agent", file="state.db") >= 2 * commits
         assert scrape.sum("fsyncs_total", role="agent", file="raft.db") > 0
-        assert not any(scrape.by("dropped_total", "table").values())
+        assert not scrape.dropped()
 
     agent.eventually(check, timeout=3)
     agent.stop()

@@ -62,7 +62,7 @@ def assert_named(site):
             site.machine, "logmon", worker.alloc_id
         )
         assert scrape.sum("memory_rss_bytes", role="runtime", **task) > 0
-        assert not any(scrape.by("dropped_total", "table").values())
+        assert not scrape.dropped()
 
     site.agent.eventually(check, timeout=3)
 

@@ -304,7 +304,7 @@ def test_state_db_is_followed(site):
 
 def test_nothing_was_dropped_or_left_over(site):
     scrape = site.agent.scrape()
-    assert not any(scrape.by("dropped_total", "table").values())
+    assert not scrape.dropped()
     assert not scrape.select("orphan_processes")
     assert not scrape.select("cpu_seconds_total", role="task", alloc_id="")
     assert "Traceback" not in site.agent.log()

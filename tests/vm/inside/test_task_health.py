@@ -54,7 +54,7 @@ def test_only_pressure_can_be_missing(site):
     missing = scrape.by("unmeasured_info", "metric")
     assert not [name for name in missing if name.startswith(("task_", "host_")) and "pressure" not in name]
     assert scrape.by("probe_up", "probe") == dict.fromkeys(PROBES, 1)
-    assert not any(scrape.by("dropped_total", "table").values())
+    assert not scrape.dropped()
 
 
 def test_a_later_agent_and_a_cgroup_with_pressure_switched_off(site):
